@@ -1,0 +1,3 @@
+from hpcfl.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""FedGTST (Ma et al., NeurIPS 2024): pull every client's gradient norm to one guiding norm."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from hpcfl.algorithms.base import Algorithm
+from hpcfl.algorithms.views import Batch, Server, Setup, Stack, State
+from hpcfl.errors import InputError
+from hpcfl.options import NonNegative, Share
+
+
+@dataclass(frozen=True)
+class FedGTST(Algorithm):
+    xi: NonNegative = 1e-5
+    standard_share: Share = 0.1
+    guide: Literal["surrogate", "standard"] = "surrogate"  # The paper's rule, or our variant.
+
+    def check(self, setup: Setup) -> None:
+        if self.guide == "standard" and self.standard_share == 0:
+            raise InputError(
+                "the standard guide needs standard norms; raise standard_share above 0"
+            )
+
+    def shared_state(self, setup: Setup) -> State:
+        return {"guide_norm": 0.0}
+
+    def before_training(self, stack: Stack) -> None:
+        if standard := stack.draw(self.standard_share):
+            standard.train(Algorithm())
+            standard.maximum("norm", standard.full_gradient().norm())
+
+    def loss(self, stack: Stack, batch: Batch) -> Tensor:
+        loss = stack.criterion(batch)
+        if stack.round == 1:  # There is no guide yet.
+            return loss
+        norm = stack.gradient_norm(loss)
+        return loss + self.xi * (norm - stack.shared.guide_norm) ** 2
+
+    def after_training(self, stack: Stack) -> None:
+        if self.guide == "surrogate":
+            stack.maximum("norm", stack.full_gradient().norm())
+
+    def after_round(self, server: Server) -> None:
+        guide = server.shared.guide_norm = server.combined.norm
+        server.log("guide_norm", guide)
+        if self.xi * guide**2 > 100:
+            server.warn(
+                "FedGTST's guide is running away: xi * guide^2 has passed 100, so the penalty "
+                'dwarfs the loss. Lower algorithm.xi, or set algorithm.guide = "standard"'
+            )

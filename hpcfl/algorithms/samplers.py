@@ -1,0 +1,67 @@
+"""Who takes part in a round."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from hpcfl.errors import InputError
+from hpcfl.options import Count
+
+
+@dataclass(frozen=True)
+class Population:
+    """What a sampler chooses from. It is the same on every rank."""
+
+    round: int
+    sizes: np.ndarray
+    """Each client's number of samples."""
+    rng: np.random.Generator
+    """Keyed by the seed and the round."""
+    last: Mapping[str, np.ndarray]
+    """For each name in `remembers`, every client's last logged value, or NaN."""
+    state: dict[str, np.ndarray]
+    """The sampler's own arrays. They are saved with the run."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Uniform, without replacement. Subclass as a frozen dataclass to choose otherwise."""
+
+    remembers: ClassVar[tuple[str, ...]] = ()
+    """`train_loss`, or names that the algorithm passes to `stack.log`."""
+
+    def choose(self, population: Population, count: int) -> np.ndarray:
+        """Distinct client numbers. `count` is what `server.participation` asks for."""
+        return population.rng.choice(len(population.sizes), count, replace=False)
+
+
+@dataclass(frozen=True)
+class BySize(Sampler):
+    """Each draw picks one of the remaining clients in proportion to its samples."""
+
+    def choose(self, population: Population, count: int) -> np.ndarray:
+        sizes = population.sizes
+        return population.rng.choice(len(sizes), count, replace=False, p=sizes / sizes.sum())
+
+
+@dataclass(frozen=True)
+class PowerOfChoice(BySize):
+    """Of candidates drawn by size, those with the highest last loss (Cho et al. 2022)."""
+
+    candidates: Count | None = None  # By default twice the cohort.
+    remembers: ClassVar = ("train_loss",)
+
+    def choose(self, population: Population, count: int) -> np.ndarray:
+        wanted = self.candidates or 2 * count
+        if wanted < count:
+            raise InputError(
+                f"server.sampler.candidates: must be at least the cohort's {count}, got {wanted}"
+            )
+        candidates = super().choose(population, min(wanted, len(population.sizes)))
+        losses = np.nan_to_num(population.last["train_loss"][candidates], nan=np.inf)
+        return candidates[np.argsort(-losses, kind="stable")[:count]]
+
+
+SAMPLERS = {"uniform": Sampler, "size": BySize, "power": PowerOfChoice}

@@ -1,0 +1,20 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RECIPE | FILE.toml] [key=value ...]",
+        help="A recipe or config file, then overrides such as client.lr=0.1.",
+        show_default=False,
+    ),
+]
+Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write to.")]
+Ranks = Annotated[
+    int | None, typer.Option("-n", "--ranks", metavar="RANKS", help="Start this many MPI ranks.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Go on although your code has changed.")]

@@ -1,0 +1,7 @@
+"""The cluster commands."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""The data commands."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

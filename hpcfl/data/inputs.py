@@ -1,0 +1,107 @@
+"""From stored samples to the model's input, the same way for source and target."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hpcfl.data.store import Store
+from hpcfl.errors import InputError
+from hpcfl.options import Count, Options, Positive, Whole
+
+
+class InputOptions(Options):
+    size: Count | None = None
+    """Resize images to this height and width. By default, to the source's."""
+    channels: Count | None = None
+    """1 or 3. By default, the source's."""
+    mean: float | list[float] = 0.0
+    """Subtracted from images in 0-1: one number, or one for each channel."""
+    std: Positive | list[Positive] = 1.0
+    """Divides the images after that."""
+    crop: Whole = 0
+    """In pretraining, shift each image at random by up to this many pixels."""
+    flip: bool = False
+    """In pretraining, mirror each image with probability one half."""
+    tokens: bool = False
+    """Pass `x` on as integers, for a model that starts with an embedding."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Makes model input of one shape. Images are fitted to it; other rows pass unchanged."""
+
+    options: InputOptions
+    shape: tuple[int, ...]
+    images: bool
+
+    @classmethod
+    def for_source(cls, options: InputOptions, source: Store) -> "Inputs":
+        shape = source.shapes["x"]
+        if source.images:
+            sides = (options.size, options.size) if options.size else shape[1:]
+            shape = (options.channels or shape[0], *sides)
+            for name in ("mean", "std"):
+                value = getattr(options, name)
+                if isinstance(value, list) and len(value) not in (1, shape[0]):
+                    raise InputError(f"input.{name}: needs 1 or {shape[0]} numbers, got {value}")
+        elif changed := options.model_dump(exclude_defaults=True, exclude={"tokens"}):
+            raise InputError(
+                f"input.{next(iter(changed))}: applies to images, and the source holds rows of "
+                f"shape {shape}; remove it, or set source.images = true"
+            )
+        inputs = cls(options, shape, source.images)
+        inputs.check(source, "source")
+        return inputs
+
+    def check(self, store: Store, place: str) -> None:
+        """Refuse a store whose samples cannot be brought to the model's input."""
+        shape = store.shapes["x"]
+        if self.images and store.images:
+            fits = shape[0] in (1, self.shape[0]) or (shape[0], self.shape[0]) == (3, 1)
+        else:
+            fits = shape == self.shape and store.images == self.images
+        if not fits:
+            kinds = ["images" if images else "rows" for images in (store.images, self.images)]
+            raise InputError(
+                f"{place}: its {kinds[0]} of shape {shape} cannot become the model's input, "
+                f"{kinds[1]} of shape {self.shape}; use data of the same kind, "
+                f"or check {place}.images and input.channels"
+            )
+
+    @property
+    def augments(self) -> bool:
+        return self.options.flip or self.options.crop > 0
+
+    def __call__(self, x: Tensor, dtype: torch.dtype, draws: Tensor | None = None) -> Tensor:
+        """x: [samples, ...] as stored. draws: [samples, 3] in 0-1, to augment with."""
+        if not self.images:
+            return x.long() if self.options.tokens else x.to(dtype)
+        x = x.to(dtype).div_(255) if x.dtype == torch.uint8 else x.to(dtype)
+        if (x.shape[1], self.shape[0]) == (3, 1):
+            x = 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]  # ITU-R BT.601 luma
+        if x.shape[2:] != self.shape[1:]:
+            shrinks = x.shape[2] > self.shape[1] or x.shape[3] > self.shape[2]
+            x = F.interpolate(x, self.shape[1:], mode="bilinear", antialias=shrinks)
+        if draws is not None:
+            x = self._augment(x, draws)
+        x = x.expand(-1, *self.shape)
+        if self.options.mean != 0 or self.options.std != 1:
+            mean, std = (
+                torch.tensor(value, dtype=dtype).view(-1, 1, 1).to(x.device, non_blocking=True)
+                for value in (self.options.mean, self.options.std)
+            )
+            x = (x - mean).div_(std)
+        return x
+
+    def _augment(self, x: Tensor, draws: Tensor) -> Tensor:
+        if self.options.flip:
+            x = torch.where(draws[:, 0, None, None, None] < 0.5, x.flip(3), x)
+        if margin := self.options.crop:
+            shifts = (draws[:, 1:] * (2 * margin + 1)).long()  # [samples, 2]
+            rows = shifts[:, :1] + torch.arange(x.shape[2], device=x.device)
+            columns = shifts[:, 1:] + torch.arange(x.shape[3], device=x.device)
+            x = F.pad(x, [margin] * 4).take_along_dim(rows[:, None, :, None], 2)
+            x = x.take_along_dim(columns[:, None, None, :], 3)
+        return x

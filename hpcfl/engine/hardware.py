@@ -1,0 +1,115 @@
+"""A rank's device, threads and precision, and how many clients it trains at once."""
+
+import contextlib
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from hpcfl.errors import InputError
+from hpcfl.mpi.world import World
+from hpcfl.options import Auto, Count, Options
+
+
+class EngineOptions(Options):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Each rank takes GPU `local rank % visible GPUs`."""
+    precision: Literal["float32", "float64", "bfloat16"] = "float32"
+    """`bfloat16` is for products in local training; weights and sums stay in float32."""
+    stack_size: Count | Auto = "auto"
+    """The most clients that train in one kernel call. It changes the low bits."""
+    threads: Count | Auto = "auto"
+    """For each rank. `auto` is its share of the node's cores. It changes the low bits."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+    low_precision: torch.dtype | None
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def resolve(options: EngineOptions, world: World) -> EngineOptions:
+    """Settle the device and the threads. Rank 0 does this for all."""
+    changes: dict[str, object] = {}
+    if options.device == "auto":
+        changes["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+    if options.threads == "auto":
+        node = os.cpu_count() or 1
+        own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else node
+        allotted = int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
+        # A launcher may have bound this rank to its share already.
+        bound = own * world.local_size <= node and "OMPI_COMM_WORLD_SIZE" in os.environ
+        share = own if bound else own // world.local_size
+        changes["threads"] = max(1, min(own, allotted) if allotted else share)
+    return options.model_copy(update=changes)
+
+
+def pick_device(kind: str, local_rank: int) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.device_count():
+        raise InputError(
+            'engine.device: "cuda" is asked for, but this rank sees no GPU; '
+            'request one from the scheduler, or set engine.device = "cpu"'
+        )
+    return torch.device("cuda", local_rank % torch.cuda.device_count())
+
+
+@contextlib.contextmanager
+def occupy(options: EngineOptions, world: World) -> Iterator[Hardware]:
+    """Set this process up for a run, and give the caller's settings back afterwards."""
+    device = pick_device(options.device, world.local_rank)
+    dtype = torch.float64 if options.precision == "float64" else torch.float32
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(int(options.threads))
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        undo.enter_context(torch.enable_grad())
+        _keep_freed_memory()
+        if device.type == "cuda":
+            _make_repeatable(device, undo)
+        yield Hardware(device, dtype, torch.bfloat16 if options.precision == "bfloat16" else None)
+
+
+def choose_stack_size(values: int, cohort: int, ranks: int, hardware: Hardware) -> int:
+    """`values`: how many numbers a client's weights and one batch's activations come to."""
+    if hardware.device.type == "cuda":
+        # Gradients, optimiser state and second derivatives take several times as much again.
+        budget = torch.cuda.mem_get_info(hardware.device)[0] // 16
+    else:
+        budget = 16 << 20  # Beyond about this, a stack falls out of the processor's cache.
+    most = max(1, min(budget // (values * hardware.dtype.itemsize), 256))
+    stacks = ranks * math.ceil(cohort / (most * ranks))
+    return math.ceil(cohort / stacks)
+
+
+def _make_repeatable(device: torch.device, undo: contextlib.ExitStack) -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    undo.enter_context(torch.cuda.device(device))
+    undo.enter_context(torch.backends.cudnn.flags(True, False, None, True, allow_tf32=False))
+    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+    if not torch.are_deterministic_algorithms_enabled():
+        undo.callback(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 1 << 30)

@@ -1,0 +1,1 @@
+"""Run one module for many clients at once, each with its own weights."""

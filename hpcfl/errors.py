@@ -1,0 +1,68 @@
+"""The errors that hpcfl raises, their exit codes, and how any other exception is put in words."""
+
+import errno
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+
+
+class HpcflError(Exception):
+    """A run failed. The message names the cause, the place and the remedy."""
+
+    exit_code = 1
+    status = "failed"
+
+
+class InputError(HpcflError):
+    """An option or a file is wrong. Nothing was overwritten."""
+
+    exit_code = 2
+
+
+class DivergedError(HpcflError):
+    """A value stopped being finite or representable. The same config would do so again."""
+
+    status = "diverged"
+
+
+class StoppedError(HpcflError):
+    """A signal stopped the run. The same command resumes it."""
+
+    exit_code = 75
+    status = "stopped"
+
+
+def print_error(error: HpcflError) -> None:
+    print(f"hpcfl: {error}", file=sys.stderr, flush=True)
+
+
+def explain(error: BaseException) -> HpcflError:
+    """Any exception as one message, which points into the user's code if it passed through it."""
+    if isinstance(error, HpcflError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return StoppedError("interrupted; the same command resumes from the last checkpoint")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return HpcflError(f"the disk is full ({error}); free some space and run the command again")
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return HpcflError("out of memory; lower engine.stack_size or client.batch_size")
+    return HpcflError(locate(error))
+
+
+def locate(error: BaseException) -> str:
+    """`file, line n, in function: Type: text`, at the deepest line that the user wrote."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}, line {error.lineno}: SyntaxError: {error.msg}"
+    what = f"{type(error).__name__}: {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames:
+        return what
+    frame = ([f for f in frames if not is_library(f.filename)] or frames)[-1]
+    return f"{frame.filename}, line {frame.lineno}, in {frame.name}: {what}"
+
+
+def is_library(file: str) -> bool:
+    """Whether a source file belongs to hpcfl, Python or an installed package."""
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
+    return file.startswith(("<", f"{Path(__file__).parent}/", *folders))

@@ -1,0 +1,11 @@
+"""Ordinary torch modules, each a feature extractor and a head."""
+
+from hpcfl.models import resnet, small
+
+MODELS = {
+    "linear": small.linear,
+    "mlp": small.mlp,
+    "lenet": small.lenet,
+    "cnn": small.cnn,
+    "resnet18": resnet.resnet18,
+}

@@ -1,0 +1,142 @@
+"""A user's module together with what hpcfl must know about it: its head, features and outputs."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+from hpcfl.data.inputs import Inputs
+from hpcfl.errors import InputError, locate
+from hpcfl.keys import key
+from hpcfl.models.seeding import seeded
+from hpcfl.options import Choice, suggest
+
+
+class ModelOptions(Choice):
+    name: str = "mlp"
+    """`linear`, `mlp`, `lenet`, `cnn`, `resnet18` or `file.py:build`."""
+    init: str | None = None
+    """Starting weights: a safetensors file, or a Hugging Face name."""
+    head: str | None = None
+    """The name of the Linear layer that is the head. By default, the last."""
+
+
+class Network:
+    """Builds the module under the run's seed and tries it on a few samples."""
+
+    def __init__(
+        self,
+        build: Callable[[tuple[int, ...], int], nn.Module],
+        inputs: Inputs,
+        outputs: int,
+        head: str | None,
+        seed: int,
+        dtype: torch.dtype,
+    ) -> None:
+        self.inputs, self.outputs, self.dtype = inputs, outputs, dtype
+        try:
+            with seeded(key(seed, "model")):
+                module = build(inputs.shape, outputs)
+                if not isinstance(module, nn.Module):
+                    raise InputError(f"model.name: must return a torch.nn.Module, got {module!r}")
+                self.module = module.cpu().eval()
+                # Lazy layers take their shapes here. Initial weights are drawn in the precision
+                # that the module was built in, so they are the same under every engine.precision.
+                built_in = next((p.dtype for p in module.parameters()), dtype)
+                with torch.no_grad():
+                    module(self.example(2).to(torch.long if inputs.options.tokens else built_in))
+                module.to(dtype)
+                self.head_name = _find_head(module, head)
+                self._probe()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"model.name: the model fails on input of shape {inputs.shape}: {locate(error)}"
+            ) from error
+
+    @property
+    def head(self) -> nn.Linear:
+        if self.head_name is None:
+            raise InputError("model.head: this needs a head, and the model has no Linear layer")
+        return self.module.get_submodule(self.head_name)  # type: ignore[return-value]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every parameter and buffer. One that is tied to another appears once."""
+        return dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
+
+    def names_in(self, *layers: nn.Module) -> tuple[str, ...]:
+        """The names of the parameters and buffers of some layers."""
+        own = {id(t) for layer in layers for t in (*layer.parameters(), *layer.buffers())}
+        return tuple(name for name, tensor in self.tensors().items() if id(tensor) in own)
+
+    def batch_norms(self) -> list[BatchNorm]:
+        return [layer for layer in self.module.modules() if isinstance(layer, BatchNorm)]
+
+    @torch.no_grad()
+    def load(self, values: Mapping[str, Tensor]) -> None:
+        """Copy into the module those values that it has a tensor for."""
+        for name, tensor in self.tensors().items():
+            if name in values:
+                tensor.copy_(values[name])
+
+    def export(self) -> dict[str, Tensor]:
+        """A copy of the module's state on the host, ready for safetensors."""
+        return {
+            name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, tensor in self.module.state_dict().items()
+        }
+
+    def example(self, samples: int) -> Tensor:
+        """Random input on the host."""
+        shape = (samples, *self.inputs.shape)
+        if self.inputs.options.tokens:
+            return torch.randint(2, shape)
+        return torch.randn(shape, dtype=self.dtype)
+
+    @contextmanager
+    def watching_head(self) -> Iterator[list[Tensor]]:
+        """Yields a list that gets the head's input at each call."""
+        seen: list[Tensor] = []
+        hook = self.head.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+        try:
+            yield seen
+        finally:
+            hook.remove()
+
+    def features(self, x: Tensor) -> Tensor:
+        with self.watching_head() as seen:
+            self.module(x)
+        return seen[-1]
+
+    @torch.no_grad()
+    def _probe(self) -> None:
+        x = self.example(3)
+        output: Any = self.module(x)
+        if not isinstance(output, Tensor) or output.shape[:1] != (3,):
+            got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise InputError(
+                f"model.name: forward must return one tensor with a row for each sample; "
+                f"for 3 samples it gave {got}"
+            )
+        self.output_shape = tuple(output.shape[1:])
+        self.ends_with_head = False
+        if self.head_name is not None:
+            with self.watching_head() as seen:
+                self.module(x)
+            if len(seen) == 1 and seen[0].ndim == 2:
+                logits = self.head(seen[0])
+                self.ends_with_head = logits.shape == output.shape and any(
+                    torch.allclose(output, form) for form in (logits, logits.log_softmax(1))
+                )
+
+
+def _find_head(module: nn.Module, name: str | None) -> str | None:
+    linears = [key for key, layer in module.named_modules() if isinstance(layer, nn.Linear)]
+    if name is not None and name not in linears:
+        raise InputError(f"model.head: {name!r} is no Linear layer; {suggest(name, linears)}")
+    return name if name is not None else next(reversed(linears), None)

@@ -1,0 +1,67 @@
+"""Join the MPI world that a launcher started, and refuse a launcher that does not match."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from hpcfl.errors import InputError
+from hpcfl.mpi.launcher import launched_ranks, under_launcher
+from hpcfl.mpi.world import World
+
+
+@functools.cache
+def connect() -> World:
+    """This process's world. MPI is loaded only under a launcher: that keeps `-n` possible later."""
+    expected = launched_ranks()
+    if expected == 1 or not (under_launcher() or "mpi4py.MPI" in sys.modules):
+        return World()
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"several ranks were started, but no MPI library loads ({str(error).splitlines()[0]}); "
+            "load your site's MPI module, or install hpcfl with its mpich extra"
+        ) from None
+    comm = MPI.COMM_WORLD
+    library = " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())
+    if expected not in (None, comm.size):
+        raise InputError(
+            f"the launcher started {expected} ranks, but each sees a world of {comm.size}: it does "
+            f"not match the loaded MPI ({library}). With srun, set --mpi=pmi2 for MPICH or "
+            "--mpi=pmix for Open MPI; otherwise use that library's own mpiexec, or hpcfl run -n"
+        )
+    # Not Split_type: under srun it can put every rank on a node of its own.
+    node = os.environ.get("SLURMD_NODENAME"), socket.gethostname()
+    nodes = comm.allgather(node)
+    world = World(
+        rank=comm.rank,
+        size=comm.size,
+        local_rank=nodes[: comm.rank].count(node),
+        local_size=nodes.count(node),
+        library=library,
+        cuda_aware=_cuda_aware(MPI),
+        comm=comm.Dup(),
+        fault_comm=comm.Dup(),
+    )
+    comm.Barrier()
+    _unlink_shared_memory()
+    return world
+
+
+def _cuda_aware(mpi: Any) -> bool:
+    query = getattr(ctypes.CDLL(mpi.__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH 5 names its segments by job id, and a killed job's would break its own requeue."""
+    with contextlib.suppress(OSError):
+        maps = Path("/proc/self/maps").read_text()
+        for path in set(re.findall(r"/dev/shm/mpich_(?:shm|vci)_\w+", maps)):
+            Path(path).unlink(missing_ok=True)

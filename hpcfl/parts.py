@@ -1,0 +1,141 @@
+"""Find a replaceable part (a model, an algorithm, a sampler...) and check its options.
+
+A part's name is a built-in's, `file.py:Name`, or `python:Name` for an object passed from Python.
+"""
+
+import hashlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import ConfigDict, create_model
+
+from hpcfl.errors import InputError, locate
+from hpcfl.options import Choice, Options, suggest, validate
+
+OBJECT_PREFIX = "python:"
+
+Part = TypeVar("Part")
+
+
+def file_of(name: str) -> Path | None:
+    """The Python file in a name such as `methods.py:Mine`."""
+    path, _, attribute = name.rpartition(":")
+    return Path(path) if path.endswith(".py") and attribute else None
+
+
+def find(name: str, built_in: Mapping[str, Any], objects: Mapping[str, Any], place: str) -> Any:
+    """The class or function that `name` stands for."""
+    if name in objects:
+        return objects[name]
+    if name in built_in:
+        return built_in[name]
+    if name.startswith(OBJECT_PREFIX):
+        raise InputError(
+            f"{place}: {name!r} was an object passed from Python; "
+            "pass it again, or put it in a file and name it as file.py:Name"
+        )
+    path = file_of(name)
+    if path is None:
+        raise InputError(
+            f"{place}: {name!r} is unknown; {suggest(name, built_in)}, or give file.py:Name"
+        )
+    module, attribute = _load(path, place), name.rpartition(":")[2]
+    if not callable(getattr(module, attribute, None)):
+        defined = [
+            key
+            for key, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
+        raise InputError(f"{place}: {path} defines no {attribute}; {suggest(attribute, defined)}")
+    return getattr(module, attribute)
+
+
+def create(
+    choice: Choice,
+    base: type[Part],
+    built_in: Mapping[str, Any],
+    objects: Mapping[str, Any],
+    place: str,
+) -> tuple[Part, dict[str, Any]]:
+    """The chosen part, and its table with every default filled in."""
+    kind = find(choice.name, built_in, objects, f"{place}.name")
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise InputError(f"{place}.name: {choice.name} must be a subclass of hpcfl.{base.__name__}")
+    options = check_options(kind, choice.options, place)
+    try:
+        part = kind(**options)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{place}: {locate(error)}") from error
+    return part, {"name": choice.name, **savable(options), **choice.options}
+
+
+class _Arguments(Options):
+    # Not strict, so that a TOML list can fill a tuple.
+    model_config = ConfigDict(strict=False, arbitrary_types_allowed=True)
+
+
+class _OpenArguments(_Arguments):
+    model_config = ConfigDict(extra="allow")
+
+
+def check_options(
+    target: Callable[..., Any], options: Mapping[str, Any], place: str, skip: int = 0
+) -> dict[str, Any]:
+    """Check options against the signature of `target`, less its first `skip` parameters."""
+    try:
+        hints = get_type_hints(target, include_extras=True)
+    except (NameError, TypeError):
+        hints = {}
+    fields: dict[str, Any] = {}
+    base = _Arguments
+    for parameter in list(inspect.signature(target).parameters.values())[skip:]:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            base = _OpenArguments
+        elif parameter.kind is not parameter.VAR_POSITIONAL:
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[parameter.name] = (hints.get(parameter.name, Any), default)
+    checked = validate(create_model("Arguments", __base__=base, **fields), options, place)
+    # A dataclass stands a private marker in for a default that a factory makes.
+    return {key: value for key, value in checked if repr(value) != "<factory>"}
+
+
+def savable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a TOML file can hold, tuples as lists."""
+
+    def plain(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(plain, value))
+        return isinstance(value, str | int | float)
+
+    def listed(value: Any) -> Any:
+        return [listed(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return {key: listed(value) for key, value in options.items() if plain(value)}
+
+
+def _load(path: Path, place: str) -> types.ModuleType:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"{place}: cannot read {path} ({error.strerror}); check the path"
+        ) from None
+    # Named by content and compiled here: a stale .pyc could run other code than the run records.
+    name = f"hpcfl_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        try:
+            exec(compile(source, str(path), "exec"), vars(module))
+        except Exception as error:
+            del sys.modules[name]
+            raise InputError(f"{place}: {locate(error)}") from error
+    return sys.modules[name]

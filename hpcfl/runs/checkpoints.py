@@ -1,0 +1,109 @@
+"""Checkpoints: a folder for each, renamed into place once every rank has written its part."""
+
+import json
+import shutil
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from hpcfl.errors import InputError
+from hpcfl.files import write_json, write_whole
+from hpcfl.mpi.world import World
+from hpcfl.options import Count, Options, Positive
+
+FORMAT = 1
+_FILE_BYTES = 1 << 26
+
+
+class CheckpointOptions(Options):
+    every: Count | None = None
+    """Save every so many rounds. There is always a save at the end, and on a signal."""
+    minutes: Positive = 10.0
+    """Save when this long has passed since the last save."""
+
+
+@dataclass
+class Checkpoint:
+    round: int
+    state: Mapping[str, np.ndarray]
+    """What is the same on every rank. Its order is kept."""
+    clients: dict[int, np.ndarray]
+    """This rank's clients' states, by client number."""
+    notes: dict[str, Any]
+    """Anything that JSON holds."""
+
+
+def save(folder: Path, checkpoint: Checkpoint, world: World) -> None:
+    """The one before is kept, to fall back on."""
+    final = folder / f"round-{checkpoint.round:08d}"
+    draft = folder / ".draft"
+
+    def open_draft() -> None:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+
+    def write(name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        content = safetensors.numpy.save({k: np.require(v, None, "C") for k, v in arrays.items()})
+        write_whole(draft / name, content)
+        written[name] = zlib.crc32(content)
+
+    def close_draft() -> None:
+        files = {name: crc for share in shares for name, crc in share.items()}
+        facts = {"round": checkpoint.round, "order": list(checkpoint.state), "files": files}
+        write_json(draft / "manifest.json", {"format": FORMAT, **facts, "notes": checkpoint.notes})
+        older = [path for path in _saved(folder) if path.name < final.name]
+        shutil.rmtree(final, ignore_errors=True)
+        draft.rename(final)
+        for path in set(_saved(folder)) - {final, *older[:1]}:
+            shutil.rmtree(path)
+
+    world.first(open_draft)
+    written: dict[str, int] = {}
+    if world.rank == 0:
+        write("global.safetensors", checkpoint.state)
+    if clients := sorted(checkpoint.clients):
+        step = max(1, _FILE_BYTES // len(checkpoint.clients[clients[0]]))
+        for start in range(0, len(clients), step):
+            ids = clients[start : start + step]
+            rows = np.stack([checkpoint.clients[client] for client in ids])
+            write(f"clients-{ids[0]}.safetensors", {"clients": np.array(ids), "rows": rows})
+    shares = world.collect(written)
+    world.first(close_draft)
+
+
+def load(folder: Path, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
+    """The newest whole checkpoint, for any number of ranks."""
+    for path in world.first(lambda: _saved(folder)):
+        manifest = world.first(lambda path=path: _verified(path))  # type: ignore[misc]
+        if manifest is None:
+            warn(f"{path} is damaged, so the run goes on from before it")
+            continue
+        state, clients = safetensors.numpy.load_file(path / "global.safetensors"), {}
+        for name in manifest["files"].keys() - {"global.safetensors"}:
+            with safetensors.safe_open(path / name, "np") as file:
+                ids, rows = file.get_tensor("clients"), file.get_slice("rows")
+                for index in np.flatnonzero(ids % world.size == world.rank).tolist():
+                    clients[int(ids[index])] = rows[index : index + 1][0].copy()
+        ordered = {name: state[name] for name in manifest["order"]}
+        return Checkpoint(manifest["round"], ordered, clients, manifest["notes"])
+    return None
+
+
+def _saved(folder: Path) -> list[Path]:
+    return sorted(folder.glob("round-*"), reverse=True)
+
+
+def _verified(path: Path) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads((path / "manifest.json").read_bytes())
+        if manifest["format"] > FORMAT:
+            raise InputError(f"{path} was written by a newer hpcfl; upgrade to resume it")
+        whole = all(zlib.crc32((path / k).read_bytes()) == v for k, v in manifest["files"].items())
+        return manifest if whole and path.name == f"round-{manifest['round']:08d}" else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,56 @@
+"""The user's code that a run depends on: a hash of all of it, and a copy of each file."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcfl.errors import InputError
+from hpcfl.files import file_digest, write_whole
+from hpcfl.parts import file_of
+from hpcfl.runs.run import Run
+
+
+def named_files(value: Any) -> set[Path]:
+    """The Python files that some settings name."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list):
+        return {path for item in value for path in named_files(item)}
+    return {file} if isinstance(value, str) and (file := file_of(value)) else set()
+
+
+def digests(settings: Mapping[str, Any], objects: Mapping[str, str]) -> dict[str, str]:
+    """A hash for each file's path, and for each `python:Name`."""
+    files = sorted(path for path in named_files(settings) if path.is_file())
+    return {str(path): file_digest(path) for path in files} | dict(objects)
+
+
+def keep_copies(run: Run, code: Mapping[str, str]) -> None:
+    for name, digest in code.items():
+        if name.endswith(".py") and not (copy := _copy_of(run, name, digest)).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(copy, Path(name).read_bytes())
+
+
+def kept_name(run: Run, name: str) -> str:
+    """A part's name, pointing at the run's own copy if it is in a file."""
+    if (file := file_of(name)) is None:
+        return name
+    if str(file.parent) not in sys.path:  # For what the file imports from beside itself.
+        sys.path.append(str(file.parent))
+    copy = _copy_of(run, str(file), run.record["code"][str(file)])
+    return f"{copy}:{name.rpartition(':')[2]}"
+
+
+def require_same(run: Run, code: Mapping[str, str]) -> None:
+    before = run.record["code"]
+    if changed := [name for name, digest in code.items() if before.get(name, digest) != digest]:
+        raise InputError(
+            f"{changed[0]} has changed since {run.path} was run with it. Put it back (files are "
+            "kept in the run's code folder), choose another folder, or insist with --force"
+        )
+
+
+def _copy_of(run: Run, name: str, digest: str) -> Path:
+    return run.path / "code" / digest[:12] / Path(name).name

@@ -1,0 +1,100 @@
+"""Read a run folder, finished or not."""
+
+from __future__ import annotations
+
+import json
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpcfl.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. Each property reads its file anew."""
+
+    path: Path
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every option, resolved."""
+        return self._read("config.toml", tomllib.loads)
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """result.json. It is empty while the run is going, or if it was killed."""
+        return self._read("result.json", json.loads)
+
+    @property
+    def status(self) -> str:
+        """`finished`, `stopped`, `failed`, `diverged`, or `unfinished` if there is no result."""
+        return self.result.get("status", "unfinished")
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """A row for each round. A last line that is still being written is left out."""
+        return self._read("metrics.jsonl", _whole_lines) or []
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """run.json: the format, and what identifies the run's code, data and model."""
+        record = self._read("run.json", json.loads)
+        if record.get("format", FORMAT) > FORMAT:
+            raise InputError(f"{self.path} was written by a newer hpcfl; upgrade to read it")
+        return record
+
+    def weights(self) -> dict[str, Tensor]:
+        """The pretrained global model's state."""
+        from hpcfl.models.pretrained import read_weights
+
+        if not (self.path / "model.safetensors").is_file():
+            raise InputError(f"{self.path} has no model yet; run its command again to finish it")
+        return read_weights(self.path / "model.safetensors")
+
+    def model(self, build: Callable[..., nn.Module] | None = None) -> nn.Module:
+        """The pretrained module, in eval mode. Give `build` if it was passed from Python.
+
+        A model from a Python file is built by running the copy of that file in the run folder.
+        """
+        from hpcfl.models import MODELS
+        from hpcfl.parts import check_options, find
+        from hpcfl.runs.code import kept_name
+
+        table, facts, weights = self.config["model"], self.record["model"], self.weights()
+        maker: Any = build or find(kept_name(self, table["name"]), MODELS, {}, "model.name")
+        given = {k: v for k, v in table.items() if k not in ("name", "init", "head")}
+        options = check_options(maker, given, "model", skip=2)
+        module = maker(tuple(facts["input_shape"]), facts["outputs"], **options)
+        if self.config["engine"]["precision"] == "float64":
+            module.double()
+        module.load_state_dict(weights, strict=True)
+        return module.eval()
+
+    def _read(self, name: str, parse: Callable[[str], Any]) -> Any:
+        try:
+            return parse((self.path / name).read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{self.path / name} cannot be read ({error}); restore it, or use another folder"
+            ) from None
+
+
+def open_run(path: Path) -> Run:
+    run = Run(path.expanduser().absolute())
+    if not (run.record and run.config):
+        raise InputError(f"{path} is not a run folder; give the folder that --out named")
+    return run
+
+
+def _whole_lines(text: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]

@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Stores go to a folder of the test session, for subprocesses too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HPCFL_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("HPCFL_TEST_DATA")
+    if not folder:
+        pytest.skip("set HPCFL_TEST_DATA to the folder with the real data sets")
+    return Path(folder).resolve()
