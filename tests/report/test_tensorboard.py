@@ -1,0 +1,44 @@
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from hpcfl.errors import InputError
+from hpcfl.runs.folder import RunFolder
+from hpcfl.runs.tensorboard import Board, TensorboardOptions
+
+
+def train(path, after, losses, enabled=True):
+    folder, board = RunFolder(path), Board(TensorboardOptions(enabled=enabled))
+    folder.rewind(after)
+    board.start(folder.run)
+    for number, loss in enumerate(losses, start=after + 1):
+        row = {"round": number, "train_loss": loss, "unmeasured": None}
+        folder.log(row, durably=False)
+        board.log(row)
+
+
+def shown(path, tag="train_loss"):
+    """Every event on the disk: the reader's own removal of repeated steps is off."""
+    events = EventAccumulator(str(path / "tensorboard"), purge_orphaned_data=False).Reload()
+    return [(event.step, event.value) for event in events.Scalars(tag)]
+
+
+def test_a_resumed_run_shows_each_round_once(tmp_path):
+    train(tmp_path, 0, [4.0, 3.0, 9.0, 9.0])
+    train(tmp_path, 2, [2.0, 1.0, 0.5])
+    assert shown(tmp_path) == [(1, 4.0), (2, 3.0), (3, 2.0), (4, 1.0), (5, 0.5)]
+
+
+def test_switching_it_on_later_shows_the_earlier_rounds(tmp_path):
+    train(tmp_path, 0, [4.0, 3.0], enabled=False)
+    assert not (tmp_path / "tensorboard").exists()
+    train(tmp_path, 2, [2.0])
+    assert shown(tmp_path) == [(1, 4.0), (2, 3.0), (3, 2.0)]
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    Board(TensorboardOptions())
+    with pytest.raises(InputError, match="pip install tensorboard"):
+        Board(TensorboardOptions(enabled=True))
