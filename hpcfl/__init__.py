@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 _HOMES = {
-    "api": ("run", "finetune", "load"),
+    "api": ("run", "finetune", "sweep", "load"),
+    "cluster.sweeps": ("Sweep",),
     "runs.run": ("Run",),
     "errors": ("HpcflError", "InputError", "DivergedError", "StoppedError"),
     "algorithms.base": ("Algorithm",),
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from hpcfl.api import finetune as finetune
     from hpcfl.api import load as load
     from hpcfl.api import run as run
+    from hpcfl.api import sweep as sweep
+    from hpcfl.cluster.sweeps import Sweep as Sweep
     from hpcfl.errors import DivergedError as DivergedError
     from hpcfl.errors import HpcflError as HpcflError
     from hpcfl.errors import InputError as InputError

@@ -1,14 +1,23 @@
 """The functions that users call. The command line is a thin layer over them."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
+from hpcfl.cluster.grid import Design
+from hpcfl.cluster.launch import Order, launch, local_launcher
+from hpcfl.cluster.sweeps import Sweep
 from hpcfl.config.layers import Origin, gather
 from hpcfl.config.request import Request, make_request
 from hpcfl.errors import InputError
+from hpcfl.mpi.faults import guard
 from hpcfl.mpi.launcher import launched_ranks
+from hpcfl.mpi.startup import connect
 from hpcfl.runs.run import Run, open_run
+from hpcfl.runs.signals import StopSignals
 
 Folder = str | os.PathLike[str]
 
@@ -32,10 +41,18 @@ def run(
     `ranks` starts that many local MPI ranks; under mpirun or srun, leave it out. `force` resumes
     although your code has changed. Any failure raises an `HpcflError`.
     """
-    if isinstance(config, str) and "=" in config and not Path(config).is_file():
-        overrides = (config, *overrides)
-        config = None
-    return _start(make_request(gather(config, overrides, options), Path(out), force), ranks)
+    config, overrides = _split(config, overrides)
+
+    def request() -> Request:
+        settings = gather(config, overrides, options)
+        if "sweep" in settings:
+            raise InputError(
+                "sweep: this config describes a sweep; give it to hpcfl sweep, "
+                "or add the override sweep= to run it without that table"
+            )
+        return make_request(settings, Path(out), force)
+
+    return _start(request, ranks)
 
 
 def finetune(
@@ -48,9 +65,73 @@ def finetune(
     **options: Any,
 ) -> Run:
     """Fine-tune a finished run's model into a new run folder. The arguments are those of `run`."""
-    parent = load(pretrained.path if isinstance(pretrained, Run) else pretrained)
-    settings = gather(parent.config, overrides, options)
-    return _start(make_request(settings, Path(out), force, parent.path), ranks)
+
+    def request() -> Request:
+        parent = load(pretrained.path if isinstance(pretrained, Run) else pretrained)
+        settings = gather(parent.config, overrides, options)
+        return make_request(settings, Path(out), force, parent.path)
+
+    return _start(request, ranks)
+
+
+def sweep(
+    config: Origin = None,
+    /,
+    *overrides: str,
+    out: Folder,
+    seeds: int | Sequence[int] | None = None,
+    grid: Mapping[str, Any] | None = None,
+    together: Mapping[str, Any] | Sequence[Mapping[str, Any] | str] = (),
+    arms: Mapping[str, Mapping[str, Any]] | None = None,
+    only: Sequence[str] = (),
+    cluster: str = "local",
+    slurm: Mapping[str, Any] | None = None,
+    ranks: int | None = None,
+    wait: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    **options: Any,
+) -> Sweep:
+    """Start every run of a sweep that is not finished, queued or running in the folder `out`.
+
+    `config`, `options` and `force` are those of `run`, and `overrides` may list values:
+    `"client.lr=0.1,0.01"`, or `"fedgtst:algorithm.xi=0.1,1"` for one arm. `seeds`, `grid`,
+    `together`, `arms` and `slurm` go on top of the same keys of the config's `[sweep]` table.
+    A group in `together` may also be text such as `"client.lr,client.epochs"`, which links
+    overrides. `only` chooses some arms.
+
+    Each run has `ranks` ranks. With `cluster="local"` they run here, one after another; with
+    `"slurm"` they are submitted, and `wait` waits for them. A run that fails raises nothing:
+    see `Sweep.status`. `dry_run` only prints the runs and the job script.
+    """
+    if cluster not in ("local", "slurm"):
+        raise InputError(f"--cluster: must be local or slurm, got {cluster!r}")
+    if (launched_ranks() or 1) > 1:
+        raise InputError("a sweep starts its own ranks; leave out mpirun or srun, and give -n")
+    if slurm and cluster == "local":
+        raise InputError(f"{next(iter(slurm))}: is an option for SLURM; add --cluster slurm")
+    _check_ranks(ranks)
+    groups = [together] if isinstance(together, Mapping | str) else together
+    table = {
+        "seeds": seeds,
+        "grid": grid or {},
+        "together": [group for group in groups if not isinstance(group, str)],
+        "arms": arms or {},
+        "slurm": slurm or {},
+    }
+    linked = [group.split(",") for group in groups if isinstance(group, str)]
+    design = Design(*_split(config, overrides), options, table, linked)
+    points, result = design.points([only] if isinstance(only, str) else only), Sweep(out)
+
+    from hpcfl.cluster.sweeping import Sweeping
+
+    slurm = design.slurm if cluster == "slurm" else None
+    sweeping = Sweeping(points, result.path, ranks, slurm, force)
+    if dry_run:
+        sweeping.show()
+        return result
+    sweeping.start()
+    return result.wait() if wait else result
 
 
 def load(path: Folder) -> Run:
@@ -58,17 +139,34 @@ def load(path: Folder) -> Run:
     return open_run(Path(path))
 
 
-def _start(request: Request, ranks: int | None) -> Run:
-    launched = launched_ranks() or 1
+def _split(config: Origin, overrides: tuple[str, ...]) -> tuple[Origin, tuple[str, ...]]:
+    """The first argument may be an override already."""
+    if isinstance(config, str) and "=" in config and not os.path.isfile(config):  # noqa: PTH113
+        return None, (config, *overrides)
+    return config, overrides
+
+
+def _check_ranks(ranks: int | None) -> None:
     if ranks is not None and ranks < 1:
         raise InputError(f"-n: must be at least 1, got {ranks}")
-    if ranks not in (None, launched):
-        if launched > 1:
-            raise InputError(f"-n {ranks}: a launcher has started {launched} ranks; leave out -n")
-        from hpcfl.cluster.launch import launch
 
-        launch(request, ranks)
-        return Run(request.out)
-    from hpcfl.experiment import perform
 
-    return perform(request)
+def _start(make: Callable[[], Request], ranks: int | None) -> Run:
+    launched = launched_ranks() or 1
+    _check_ranks(ranks)
+    if ranks not in (None, launched) and launched > 1:
+        raise InputError(f"-n {ranks}: a launcher has started {launched} ranks; leave out -n")
+    with StopSignals() as signals:
+        if ranks is not None and ranks != launched:
+            request = make()
+            order = Order(cloudpickle.dumps(request))
+            if error := launch([order], local_launcher(ranks), ranks, signals)[1]:
+                raise error
+            return Run(request.out)
+        world = connect()
+        with guard(world):  # One node may lack a file that the others have.
+            request = make()
+            from hpcfl.experiment import perform
+
+            world.wait()
+        return perform(request, signals)

@@ -3,7 +3,8 @@
 import importlib.metadata
 import platform
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from hpcfl.config.request import Request
 from hpcfl.config.sameness import require_same_data, require_same_pretraining, require_same_run
 from hpcfl.data.store import Store
 from hpcfl.engine.hardware import Hardware, occupy, resolve
-from hpcfl.errors import DivergedError, HpcflError, print_error
+from hpcfl.errors import DivergedError, HpcflError, StoppedError, explain, print_error
 from hpcfl.files import file_digest, write_whole
 from hpcfl.models.network import Network
 from hpcfl.models.pretrained import fetch
@@ -22,31 +23,96 @@ from hpcfl.mpi.startup import connect
 from hpcfl.mpi.world import World
 from hpcfl.preparation import build_network, describe_source, federate
 from hpcfl.pretraining import Pretraining
-from hpcfl.runs import code
+from hpcfl.runs import checkpoints, code
 from hpcfl.runs.folder import RunFolder
 from hpcfl.runs.progress import Display
 from hpcfl.runs.run import Run, open_run
-from hpcfl.runs.signals import StopSignals
+from hpcfl.runs.signals import STOPPED, StopSignals
 from hpcfl.transfer.finetune import Target
 
 _ALWAYS_IN_RESULT = [f"{d}{v}_accuracy" for v in ("", "_validation") for d in ("source", "target")]
 
 
-def perform(request: Request, last_words: Callable[[HpcflError], None] = print_error) -> Run:
-    """Every rank calls this. `last_words` gets an error that must abort the job, not be raised."""
+def perform(
+    request: Request,
+    signals: StopSignals,
+    last_words: Callable[[HpcflError], None] = print_error,
+    copies: Mapping[str, Path] | None = None,
+) -> Run:
+    """Every rank calls this. `last_words` gets an error that must abort the job, not be raised.
+
+    `copies` holds the copy that was loaded in place of each Python file that the config names.
+    """
     world = connect()
-    experiment = Experiment(request, world)
+    experiment = Experiment(request, world, copies or {})
     try:
-        with StopSignals() as signals, guard(world, experiment.record_failure, last_words):
-            experiment.run(signals)
+        with guard(world, last_words, experiment.record_failure):
+            if any(world.gather(signals.asked)):  # During start-up, perhaps on some ranks only.
+                raise StoppedError(STOPPED)
+            with signals.urgent():
+                experiment.run(signals)
     finally:
         experiment.folder.release()
     return experiment.folder.run
 
 
+def rehearse(assembly: Assembly, stores: Mapping[str, Path]) -> None:
+    """Raise what a run would raise before its first round. This uses one core and no GPU."""
+    world, config = World(), assembly.config
+    engine = config.engine.model_copy(update={"device": "cpu", "threads": 1})
+    init = fetch(config.model.init) if config.model.init else None
+    with occupy(engine, world) as hardware:
+        try:
+            _set_up(assembly, stores, init, None, hardware, world, Clock(), Display(False))
+        except Exception as cause:
+            raise explain(cause) from cause
+
+
+@dataclass(frozen=True)
+class _Cast:
+    """All that a run works with, before anything is written."""
+
+    assembly: Assembly
+    facts: dict[str, Any]
+    network: Network
+    initial: dict[str, Any]
+    pretraining: Pretraining | None
+    targets: dict[str, Target]
+    warnings: list[str]
+
+
+def _set_up(
+    assembly: Assembly,
+    stores: Mapping[str, Path],
+    init: Path | None,
+    parent: Run | None,
+    hardware: Hardware,
+    world: World,
+    clock: Clock,
+    display: Display,
+) -> _Cast:
+    source = None if parent else Store(stores["source"])
+    facts = parent.record if parent else describe_source(assembly, source)
+    network = build_network(assembly, facts["model"], init, hardware, display)
+    initial, pretraining = network.export(), None
+    warnings = parent.result["warnings"] if parent else []
+    if source:
+        assembly, federation = federate(assembly, network, source, hardware, world, clock, display)
+        pretraining = Pretraining(assembly.config, federation, source, world, clock)
+        warnings = federation.warnings
+    network.module.to(hardware.device)
+    config, task = assembly.config, assembly.parts.task
+    targets = {
+        place: Target(Store(path), place, network, task, config.finetune, config.seed, hardware)
+        for place, path in stores.items()
+        if place != "source"
+    }
+    return _Cast(assembly, facts, network, initial, pretraining, targets, warnings)
+
+
 class Experiment:
-    def __init__(self, request: Request, world: World) -> None:
-        self._request, self._world = request, world
+    def __init__(self, request: Request, world: World, copies: Mapping[str, Path]) -> None:
+        self._request, self._world, self._copies = request, world, copies
         self.folder, self._display = RunFolder(request.out), Display(world.rank == 0)
         self._clock = Clock()
         self._result: dict[str, Any] = {}
@@ -54,57 +120,43 @@ class Experiment:
 
     def run(self, signals: StopSignals) -> None:
         request, world, folder, display = self._request, self._world, self.folder, self._display
-        saved = world.first(folder.saved_config)
+        saved, before = world.first(lambda: (folder.saved_config(), folder.run.result))
         parent = open_run(request.pretrained) if request.pretrained else None
         assembly = assemble(request.settings, request.objects, parent.config if parent else saved)
         stores, init, record = world.first(lambda: self._admit(assembly, parent, bool(saved)))
-        if self._is_over(saved, assembly.config.rounds):
+        if self._is_over(saved, before, assembly.config.rounds):
             return
 
         assembly = assembly.with_engine(world.first(lambda: resolve(assembly.config.engine, world)))
         with occupy(assembly.config.engine, world) as hardware:
-            source = None if parent else Store(stores.pop("source"))
-            facts = parent.record if parent else describe_source(assembly, source)
-            network = build_network(assembly, facts["model"], init, hardware, display)
-            initial = network.export()
-            warnings = parent.result["warnings"] if parent else []
-            if source:
-                assembly, federation = federate(
-                    assembly, network, source, hardware, world, self._clock, display
-                )
-                pretraining = Pretraining(assembly.config, federation, source, world, self._clock)
-                warnings = federation.warnings
-            network.module.to(hardware.device)
-            config, task = assembly.config, assembly.parts.task
-            targets = {
-                place: Target(
-                    Store(path), place, network, task, config.finetune, config.seed, hardware
-                )
-                for place, path in stores.items()
-            }
+            cast = _set_up(assembly, stores, init, parent, hardware, world, self._clock, display)
+            config, network, targets = cast.assembly.config, cast.network, cast.targets
 
             world.wait()  # Nothing is written until every rank has accepted its input.
-            world.first(lambda: folder.claim(saved))
-            world.first(lambda: folder.begin(config.settings(), {**facts, **record}))
-            self._result = self._blank_result(assembly, hardware, warnings)
-            if parent:
+            folder.share_claim(world.first(lambda: folder.claim(saved, before)))
+            with signals.deferred():
+                record = {**cast.facts, **record}
+                world.first(lambda: folder.begin(config.settings(), record, self._copies))
+                self._result = self._blank_result(cast.assembly, hardware, cast.warnings)
+            if cast.pretraining:
+                self._result |= cast.pretraining.run(folder, display, signals, targets)
+            elif parent:
                 self._inherit(parent, network)
-            else:
-                self._result |= pretraining.run(folder, display, signals, targets)
             world.first(lambda: folder.write_weights("model", network.export()))
 
             with self._clock.section("evaluation"):
                 self._transfer(targets, "target", config.finetune.mode)
                 if config.finetune.floor:
-                    network.load(initial)
+                    network.load(cast.initial)
                     self._transfer(targets, "untrained", config.finetune.mode)
         with signals.deferred():
             world.first(lambda: folder.write_result({**self._result, "status": "finished"}))
-        result, self._result = self._result, {}
+            result, self._result = self._result, {}
         display.result(result)
 
     def record_failure(self, error: HpcflError, cause: BaseException) -> None:
         if self._result:
+            checkpoints.discard_drafts(self.folder.checkpoints)  # That makes room on a full disk.
             self.folder.write_result({**self._result, "status": error.status, "error": str(error)})
             if error.status == "failed":
                 trace = "".join(traceback.format_exception(cause))
@@ -137,8 +189,7 @@ class Experiment:
             require_same_data(run, data)
         return stores, init, {"code": hashes, "data": data}
 
-    def _is_over(self, saved: dict[str, Any], rounds: int) -> bool:
-        result = self._world.first(lambda: self.folder.run.result)
+    def _is_over(self, saved: dict[str, Any], result: dict[str, Any], rounds: int) -> bool:
         if result.get("status") == "diverged":
             raise DivergedError(f"{self.folder.path} has {result['error']}")
         if result.get("status") != "finished" or rounds != saved["rounds"]:

@@ -164,10 +164,10 @@ class Pretraining:
         arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
         notes = {"warnings": self._federation.warnings, "time": self._clock.seconds}
         checkpoint = checkpoints.Checkpoint(self.round, arrays, self._federation.states.rows, notes)
-        checkpoints.save(folder.path / "checkpoints", checkpoint, self._world)
+        checkpoints.save(folder.checkpoints, checkpoint, self._world)
 
     def _resume(self, folder: RunFolder, display: Display) -> None:
-        found = checkpoints.load(folder.path / "checkpoints", self._world, display.say)
+        found = checkpoints.load(folder.checkpoints, self._world, display.say)
         if found is not None:
             state = {name: torch.from_numpy(array).clone() for name, array in found.state.items()}
             self._federation.restore(state)
@@ -177,7 +177,8 @@ class Pretraining:
             self._clock.seconds.update(found.notes["time"])
             self.round = found.round
             display.say(f"resuming after round {found.round}")
-        self._world.first(lambda: folder.rewind(self.round))
+        if missing := self._world.first(lambda: folder.rewind(self.round)):
+            display.say(f"warning: metrics.jsonl has lost {missing} of its rows")
 
     def _check_early_stopping(self) -> None:
         if "validation" not in self._feeds or not self._config.evaluate.every:

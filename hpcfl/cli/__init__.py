@@ -7,8 +7,12 @@ import time
 import typer
 
 from hpcfl.cli import cluster, data, report, runs
-from hpcfl.errors import HpcflError, explain, print_error
+from hpcfl.errors import explain, print_error
 from hpcfl.mpi.launcher import launched_rank
+from hpcfl.runs.signals import ignore_stop_signals
+
+_HEAD_START = 2.0
+"""Seconds for rank 0 to speak in: once any rank exits, a launcher may kill the others."""
 
 app = typer.Typer(
     help="Federated learning and transfer, simulated with MPI.",
@@ -24,13 +28,15 @@ for commands in (runs, data, cluster, report):
 def main() -> None:
     speaks = launched_rank() == 0
     try:
-        app(prog_name="hpcfl")
+        # Only in standalone mode does typer print what is wrong with the arguments.
+        sys.exit(app(prog_name="hpcfl", standalone_mode=speaks))
     except Exception as cause:
         if os.environ.get("HPCFL_DEBUG"):
             raise
-        error = cause if isinstance(cause, HpcflError) else explain(cause)
+        ignore_stop_signals()
+        error = explain(cause)
         if speaks:
             print_error(error)
         else:
-            time.sleep(2)  # Once a rank exits, launchers may kill rank 0 before it has spoken.
-        sys.exit(error.exit_code)
+            time.sleep(_HEAD_START)
+        sys.exit(getattr(cause, "exit_code", error.exit_code))

@@ -1,5 +1,7 @@
-"""Start local ranks for a request, and pass signals and errors between them and the caller."""
+"""Start ranks for some requests, and pass signals and errors between them and the caller."""
 
+import contextlib
+import json
 import os
 import pickle
 import shutil
@@ -7,14 +9,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import cloudpickle
-
-from hpcfl.config.request import Request
+from hpcfl import errors
 from hpcfl.errors import HpcflError, InputError, StoppedError
-from hpcfl.runs.signals import STOP_SIGNALS
+from hpcfl.files import home
+from hpcfl.runs.signals import STOPPED, StopSignals
 
 # Set in the environment, since each MPI rejects the other's flags.
 _LAUNCHER_SETTINGS = {
@@ -22,13 +24,30 @@ _LAUNCHER_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_orte_execute_quiet": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
 
 
+@dataclass(frozen=True)
+class Order:
+    """One request, as the ranks get it."""
+
+    request: bytes
+    """Pickled, so that whoever passes it on need not import torch or the user's code."""
+    log: Path | None = None
+    """Where the run's output goes, in place of the caller's."""
+    copies: dict[str, Path] = field(default_factory=dict)
+    """For the user's files and the folders that they import from, the copy to use instead."""
+
+
 def mpiexec() -> str:
-    """The launcher beside Python comes first, as mpi4py looks there first for the library."""
+    """HPCFL_MPIEXEC, or else the launcher beside Python, where mpi4py looks first for a library."""
+    if chosen := os.environ.get("HPCFL_MPIEXEC"):
+        if found := shutil.which(chosen):
+            return found
+        raise InputError(f"HPCFL_MPIEXEC: {chosen} is no program; name your MPI's mpiexec")
     beside = str(Path(sys.executable).parent)
     for folders in (beside, None):
         for name in ("mpiexec", "mpirun"):
@@ -40,50 +59,104 @@ def mpiexec() -> str:
     )
 
 
-def launch(request: Request, ranks: int) -> None:
-    """Returns when the run has finished, and raises its error otherwise."""
-    environment = _LAUNCHER_SETTINGS | dict(os.environ)
-    environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    if sys.stdout.isatty():  # The ranks write to a pipe, and the launcher copies it here.
-        environment |= {"FORCE_COLOR": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
+def local_launcher(ranks: int) -> list[str]:
+    """What goes before a command to start it on so many ranks. One rank needs no MPI."""
+    return [mpiexec(), "-n", str(ranks)] if ranks > 1 else []
+
+
+def environment(ranks: int) -> dict[str, str]:
+    """For ranks that must import what this process can."""
+    variables = _LAUNCHER_SETTINGS | dict(os.environ)
+    variables["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     if ranks > (os.cpu_count() or 1):
-        environment.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
-    with tempfile.TemporaryDirectory(prefix="hpcfl-") as scratch:
+        variables.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+    return variables
+
+
+def launch(
+    orders: Sequence[Order],
+    launcher: Sequence[str],
+    ranks: int,
+    signals: StopSignals,
+    watch: Callable[[int], None] = lambda done: None,
+) -> tuple[int, HpcflError | None]:
+    """The ranks take the orders in turn, until one fails. Returns how many finished, and the error.
+
+    `watch` is called now and then with that number. If it raises, the ranks are ended.
+    """
+    variables = environment(ranks)
+    if sys.stdout.isatty() and not orders[0].log:  # The launcher copies the ranks' output here.
+        variables |= {"FORCE_COLOR": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
+    with tempfile.TemporaryDirectory(None, "hpcfl-", _seen_by_ranks(orders[0]), True) as scratch:
         folder = Path(scratch)
-        (folder / "request").write_bytes(cloudpickle.dumps(request))
-        command = [mpiexec(), "-n", str(ranks), sys.executable, "-m", "hpcfl.cluster.rank", scratch]
-        exit_code, signalled = _supervise(command, environment)
+        (folder / "orders").write_bytes(pickle.dumps(list(orders)))
+        command = [*launcher, sys.executable, "-m", "hpcfl.cluster.rank", scratch]
+        exit_code = _supervise(command, variables, folder, signals, watch)
+        done = _done(folder) or 0
         if (folder / "error").exists():
-            raise pickle.loads((folder / "error").read_bytes())
-    if exit_code and signalled:
-        raise StoppedError("stopped by a signal; the same command resumes the run")
-    if exit_code:
-        raise HpcflError(
-            f"a rank died (mpiexec ended with code {exit_code}), perhaps for lack of memory; "
-            "the same command resumes from the last checkpoint"
-        )
+            kind, text = json.loads((folder / "error").read_bytes())
+            return done, getattr(errors, kind, HpcflError)(text)
+    if done == len(orders):
+        return done, None
+    if signals.asked:
+        return done, StoppedError(STOPPED)
+    program = Path(command[0]).name
+    how = f"got signal {-exit_code}" if exit_code < 0 else f"ended with code {exit_code}"
+    return done, HpcflError(
+        f"a rank crashed or was killed ({program} {how}), perhaps for lack of memory; "
+        "the same command resumes from the last checkpoint"
+    )
 
 
-def _supervise(command: list[str], environment: dict[str, str]) -> tuple[int, bool]:
-    """USR1 is the one signal that every launcher passes on. A second Ctrl-C ends the ranks."""
-    received: list[int] = []
+def _seen_by_ranks(order: Order) -> Path | None:
+    """In a job, ranks may start on other nodes, which have temporary folders of their own."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    folder = order.log.parent if order.log else home()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
-    def forward(number: int, _: object) -> None:
-        impatient = number == signal.SIGINT and number in received
-        received.append(number)
-        process.send_signal(signal.SIGTERM if impatient else signal.SIGUSR1)
-        if impatient:
-            threading.Timer(2, process.kill).start()
 
+def _done(folder: Path) -> int | None:
+    """None until every rank can take a signal. Then the file grows by a byte for each order."""
+    try:
+        return len((folder / "done").read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def _supervise(
+    command: list[str],
+    variables: dict[str, str],
+    folder: Path,
+    signals: StopSignals,
+    watch: Callable[[int], None],
+) -> int:
     sys.stdout.flush()
-    with subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
-    ) as process:
-        in_main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, forward) for number in STOP_SIGNALS if in_main}
-        try:
-            return process.wait(), bool(received)
-        finally:
-            process.terminate()
-            for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+    # Rank 0 reads this pipe, and ends when it closes: that holds even if this process is killed.
+    reading, lifeline = os.pipe()
+    os.write(lifeline, b"\n")
+    process, told = None, False
+    try:
+        process = subprocess.Popen(command, env=variables, stdin=reading, start_new_session=True)
+        while not _ends_within(process, 0.5):
+            done = _done(folder)
+            if signals.asked and done is not None and not told:
+                process.send_signal(signal.SIGUSR1)  # The one signal that all launchers pass on.
+                told = True
+            watch(done or 0)
+        return process.returncode
+    finally:
+        os.close(lifeline)
+        os.close(reading)
+        for end in (process.terminate, process.kill) if process else ():
+            if process and not _ends_within(process, 3):
+                end()
+        if process:
+            process.wait()
+
+
+def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None

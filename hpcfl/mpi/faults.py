@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from hpcfl.errors import HpcflError, explain
+from hpcfl.errors import HpcflError, explain, print_error
 from hpcfl.mpi.world import World
 
 Record = Callable[[HpcflError, BaseException], None]
@@ -19,7 +19,11 @@ _PATIENCE = 2.0
 
 
 @contextmanager
-def guard(world: World, record: Record, last_words: Callable[[HpcflError], None]) -> Iterator[None]:
+def guard(
+    world: World,
+    last_words: Callable[[HpcflError], None] = print_error,
+    record: Record = lambda error, cause: None,
+) -> Iterator[None]:
     """Turn any exception into an HpcflError, which exactly one rank passes to `record`.
 
     If all ranks fail, all raise the same error and the world stays usable. If only some do, one
@@ -34,10 +38,10 @@ def guard(world: World, record: Record, last_words: Callable[[HpcflError], None]
                 _abort(world, error, cause, record, last_words)
             error = world.fault_comm.bcast(error)
         if world.rank == 0:
-            with suppress(OSError):  # A full disk must not hide the first error.
+            with suppress(OSError, HpcflError):  # A full disk must not hide the first error.
                 record(error, cause)
         if world.size > 1:
-            world.fault_comm.Barrier()
+            world.renew()
         if error is cause:
             raise
         raise error from cause

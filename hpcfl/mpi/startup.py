@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from hpcfl.errors import InputError
-from hpcfl.mpi.launcher import launched_ranks, under_launcher
+from hpcfl.mpi.launcher import launched_rank, launched_ranks, under_launcher
+from hpcfl.mpi.library import NO_LIBRARY, describe
 from hpcfl.mpi.world import World
 
 
@@ -26,15 +27,16 @@ def connect() -> World:
     except (ImportError, RuntimeError) as error:
         raise InputError(
             f"several ranks were started, but no MPI library loads ({str(error).splitlines()[0]}); "
-            "load your site's MPI module, or install hpcfl with its mpich extra"
+            + NO_LIBRARY
         ) from None
     comm = MPI.COMM_WORLD
-    library = " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())
-    if expected not in (None, comm.size):
+    library = describe(MPI).name
+    if expected not in (None, comm.size) or (under_launcher() and launched_rank() >= comm.size):
         raise InputError(
-            f"the launcher started {expected} ranks, but each sees a world of {comm.size}: it does "
-            f"not match the loaded MPI ({library}). With srun, set --mpi=pmi2 for MPICH or "
-            "--mpi=pmix for Open MPI; otherwise use that library's own mpiexec, or hpcfl run -n"
+            f"the launcher started {expected or 'several'} ranks, but each sees a world of "
+            f"{comm.size}: it does not match the loaded MPI ({library}). With srun, set "
+            "--mpi=pmi2 for MPICH or --mpi=pmix for Open MPI; otherwise use that library's own "
+            "mpiexec, or hpcfl run -n"
         )
     # Not Split_type: under srun it can put every rank on a node of its own.
     node = os.environ.get("SLURMD_NODENAME"), socket.gethostname()

@@ -20,7 +20,7 @@ PIECE_BYTES = 1 << 28
 """The most that one call moves: MPI counts and displacements are 32-bit."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     """All ranks of the job. Every rank must make the same calls in the same order."""
 
@@ -99,6 +99,10 @@ class World:
             waited = time.perf_counter() - start
             if waited > 2e-4:
                 time.sleep(min(waited / 20, 0.01))
+
+    def renew(self) -> None:
+        """After all ranks have failed: each may have left another collective half done."""
+        self.comm = self.fault_comm.Dup()
 
     def _allreduce(self, buffer: Tensor, operation: str) -> None:
         import torch

@@ -1,7 +1,10 @@
 """Checkpoints: a folder for each, renamed into place once every rank has written its part."""
 
+import contextlib
 import json
+import os
 import shutil
+import uuid
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from hpcfl.errors import InputError
-from hpcfl.files import write_json, write_whole
+from hpcfl.files import strict_json, write_json, write_whole
 from hpcfl.mpi.world import World
 from hpcfl.options import Count, Options, Positive
 
@@ -41,11 +44,12 @@ class Checkpoint:
 def save(folder: Path, checkpoint: Checkpoint, world: World) -> None:
     """The one before is kept, to fall back on."""
     final = folder / f"round-{checkpoint.round:08d}"
-    draft = folder / ".draft"
 
-    def open_draft() -> None:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+    def open_draft() -> Path:
+        # A new name each time: another node may remember an old folder of the same name.
+        path = folder / f".draft-{uuid.uuid4().hex[:8]}"
+        path.mkdir(parents=True)
+        return path
 
     def write(name: str, arrays: Mapping[str, np.ndarray]) -> None:
         content = safetensors.numpy.save({k: np.require(v, None, "C") for k, v in arrays.items()})
@@ -55,14 +59,15 @@ def save(folder: Path, checkpoint: Checkpoint, world: World) -> None:
     def close_draft() -> None:
         files = {name: crc for share in shares for name, crc in share.items()}
         facts = {"round": checkpoint.round, "order": list(checkpoint.state), "files": files}
-        write_json(draft / "manifest.json", {"format": FORMAT, **facts, "notes": checkpoint.notes})
-        older = [path for path in _saved(folder) if path.name < final.name]
-        shutil.rmtree(final, ignore_errors=True)
+        manifest = json.loads(strict_json({"format": FORMAT, **facts, "notes": checkpoint.notes}))
+        write_json(draft / "manifest.json", manifest | {"checksum": _checksum(manifest)})
+        _flush(draft)
         draft.rename(final)
-        for path in set(_saved(folder)) - {final, *older[:1]}:
-            shutil.rmtree(path)
+        _flush(folder)
+        for path in _saved(folder)[2:]:
+            _remove(path)
 
-    world.first(open_draft)
+    draft = world.first(open_draft)
     written: dict[str, int] = {}
     if world.rank == 0:
         write("global.safetensors", checkpoint.state)
@@ -82,6 +87,7 @@ def load(folder: Path, world: World, warn: Callable[[str], None]) -> Checkpoint 
         manifest = world.first(lambda path=path: _verified(path))  # type: ignore[misc]
         if manifest is None:
             warn(f"{path} is damaged, so the run goes on from before it")
+            world.first(lambda path=path: _set_aside(path))  # type: ignore[misc]
             continue
         state, clients = safetensors.numpy.load_file(path / "global.safetensors"), {}
         for name in manifest["files"].keys() - {"global.safetensors"}:
@@ -94,8 +100,36 @@ def load(folder: Path, world: World, warn: Callable[[str], None]) -> Checkpoint 
     return None
 
 
+def discard_drafts(folder: Path) -> None:
+    for path in folder.glob(".draft-*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _remove(path: Path) -> None:
+    """Renamed first, so that no half of a checkpoint is ever seen."""
+    shutil.rmtree(path.rename(path.with_name(f".draft-{uuid.uuid4().hex[:8]}")), ignore_errors=True)
+
+
+def _set_aside(path: Path) -> None:
+    kept = path.with_name(f"damaged-{path.name}")
+    shutil.rmtree(kept, ignore_errors=True)
+    path.rename(kept)
+
+
+def _flush(folder: Path) -> None:
+    """Its entries must be on the disk before an older checkpoint goes."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # Some file systems cannot flush a folder.
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def _checksum(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
 def _saved(folder: Path) -> list[Path]:
-    return sorted(folder.glob("round-*"), reverse=True)
+    return sorted(folder.glob("round-" + "[0-9]" * 8), reverse=True)
 
 
 def _verified(path: Path) -> dict[str, Any] | None:
@@ -103,7 +137,9 @@ def _verified(path: Path) -> dict[str, Any] | None:
         manifest = json.loads((path / "manifest.json").read_bytes())
         if manifest["format"] > FORMAT:
             raise InputError(f"{path} was written by a newer hpcfl; upgrade to resume it")
-        whole = all(zlib.crc32((path / k).read_bytes()) == v for k, v in manifest["files"].items())
+        whole = manifest.pop("checksum") == _checksum(manifest) and all(
+            zlib.crc32((path / name).read_bytes()) == crc for name, crc in manifest["files"].items()
+        )
         return manifest if whole and path.name == f"round-{manifest['round']:08d}" else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None  # Any other OSError may pass, and is no reason to give up a checkpoint.

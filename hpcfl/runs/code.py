@@ -26,11 +26,11 @@ def digests(settings: Mapping[str, Any], objects: Mapping[str, str]) -> dict[str
     return {str(path): file_digest(path) for path in files} | dict(objects)
 
 
-def keep_copies(run: Run, code: Mapping[str, str]) -> None:
+def keep_copies(run: Run, code: Mapping[str, str], sources: Mapping[str, Path]) -> None:
     for name, digest in code.items():
         if name.endswith(".py") and not (copy := _copy_of(run, name, digest)).exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(copy, Path(name).read_bytes())
+            write_whole(copy, sources.get(name, Path(name)).read_bytes())
 
 
 def kept_name(run: Run, name: str) -> str:

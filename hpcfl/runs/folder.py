@@ -1,17 +1,19 @@
 """Write a run folder. One rank does, and one job at a time."""
 
+import contextlib
+import errno
 import json
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tomli_w
 
 from hpcfl.errors import InputError
 from hpcfl.files import strict_json, write_json, write_whole
-from hpcfl.runs import code
+from hpcfl.runs import checkpoints, claims, code
 from hpcfl.runs.run import FORMAT, Run
 
 _OURS = ("config.toml", "metrics.jsonl", "result.json", "model.safetensors", "checkpoints")
@@ -20,7 +22,8 @@ _OURS = ("config.toml", "metrics.jsonl", "result.json", "model.safetensors", "ch
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.run = path, Run(path)
-        self._lock: filelock.BaseFileLock | None = None
+        self._claim, self._holds = claims.Claim(path), False
+        self.checkpoints = path / "checkpoints"
 
     def saved_config(self) -> dict[str, Any]:
         """The config of the run that is here, or nothing. Refuses a folder with others' files."""
@@ -34,42 +37,64 @@ class RunFolder:
             )
         return self.run.config
 
-    def claim(self, expected: Mapping[str, Any]) -> None:
-        """Take the folder, if its config is still `expected`. The claim dies with the process."""
+    def claim(self, config: Mapping[str, Any], result: Mapping[str, Any]) -> str:
+        """Take the folder, if it still holds the config and the result that this job saw."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock", timeout=5)
-            lock.acquire()
-            self._lock = lock
-        except filelock.Timeout:
-            pass
+            self._holds = True
+            rival = self._claim.take()
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
             raise InputError(
                 f"cannot write to {self.path} ({error}); choose another folder"
             ) from None
-        if self._lock is None or self.run.config != expected:
+        if rival:
             raise InputError(
-                f"another job is using {self.path}; wait for it, or choose another folder"
+                f"another job is using {self.path} ({claims.describe(rival)}); "
+                "wait for it, or choose another folder"
             )
+        now = self.run.result
+        if self.run.config != config or (now != result and now.get("status") != "stopped"):
+            raise InputError(
+                f"another job has just written to {self.path}; give the command again to go on"
+            )
+        return self._claim.token
+
+    def share_claim(self, token: str) -> None:
+        """So that any rank can record a failure."""
+        self._claim = claims.Claim(self.path, token) if token != self._claim.token else self._claim
 
     def release(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-            self._lock = None
+        if self._holds:
+            self._claim.release()
 
-    def begin(self, settings: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-        code.keep_copies(self.run, record["code"])
-        for name in ("result.json", "error.log"):
-            (self.path / name).unlink(missing_ok=True)
+    def begin(
+        self, settings: Mapping[str, Any], record: Mapping[str, Any], copies: Mapping[str, Path]
+    ) -> None:
+        """`copies` says where to read a file that the config names, if not at its own path."""
+        code.keep_copies(self.run, record["code"], copies)
+        checkpoints.discard_drafts(self.checkpoints)
+        stale = [self.path / name for name in ("result.json", "error.log")]
+        for path in (*stale, *self.path.glob(".[!.]*.????????.tmp")):
+            path.unlink(missing_ok=True)
         write_json(self.path / "run.json", {"format": FORMAT, **record})
         write_whole(self.path / "config.toml", tomli_w.dumps(settings))
 
-    def rewind(self, round: int) -> None:
-        """Drop the rows after a round: they are about to be run again."""
-        rows = [json.dumps(row) + "\n" for row in self.run.metrics if row["round"] <= round]
-        write_whole(self.path / "metrics.jsonl", "".join(rows))
+    def rewind(self, round: int) -> int:
+        """Drop the rows after a round, which run again. Returns how many up to it are missing."""
+        path, rows = self.path / "metrics.jsonl", {}
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            # A power cut can leave anything after the last row that was flushed.
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if (number := json.loads(line)["round"]) <= round:
+                    rows[number] = line + b"\n"
+        write_whole(path, b"".join(rows.values()))
+        self._claim.note(round=round, since=time.time())
+        return round - len(rows)
 
     def log(self, row: Mapping[str, Any], durably: bool) -> None:
+        self._claim.check()
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(strict_json(row) + "\n")
             if durably:
@@ -79,7 +104,9 @@ class RunFolder:
     def write_weights(self, name: str, weights: Mapping[str, Any]) -> None:
         import safetensors.torch
 
+        self._claim.check()
         write_whole(self.path / f"{name}.safetensors", safetensors.torch.save(dict(weights)))
 
     def write_result(self, result: Mapping[str, Any]) -> None:
+        self._claim.check()
         write_json(self.path / "result.json", dict(result))

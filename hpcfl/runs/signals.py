@@ -9,14 +9,18 @@ from typing import Any
 from hpcfl.errors import StoppedError
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+STOPPED = "stopped by a signal; the same command resumes from the last checkpoint"
 
 
 class StopSignals:
-    """While it is entered, a signal raises StoppedError; inside `deferred`, it sets `asked`."""
+    """While it is entered, a signal sets `asked`. Inside `urgent`, it also raises StoppedError.
+
+    A second Ctrl-C raises anywhere.
+    """
 
     def __init__(self) -> None:
-        self.asked = False
-        self._defers = False
+        self.received: set[int] = set()
+        self._raises = False
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> "StopSignals":
@@ -28,17 +32,41 @@ class StopSignals:
         for number, handler in self._before.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
+    @property
+    def asked(self) -> bool:
+        return bool(self.received)
+
+    @contextmanager
+    def urgent(self) -> Iterator[None]:
+        """For work that has nothing to save. A signal that came earlier raises at once."""
+        with self._raising(True):
+            if self.asked:
+                raise StoppedError(STOPPED)
+            yield
+
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """For work that can save itself first. A second Ctrl-C does not wait for that."""
-        self._defers = True
+        """Within `urgent`, for work that can save itself first."""
+        with self._raising(False):
+            yield
+
+    @contextmanager
+    def _raising(self, raises: bool) -> Iterator[None]:
+        before, self._raises = self._raises, raises
         try:
             yield
         finally:
-            self._defers = False
+            self._raises = before
 
     def _handle(self, number: int, _: object) -> None:
         # SLURM repeats its TERM, which must not break off the stop that the first one began.
-        first, self.asked = not self.asked, True
-        if (first and not self._defers) or (not first and number == signal.SIGINT):
-            raise StoppedError("stopped by a signal; the same command resumes the run")
+        first, impatient = not self.asked, number == signal.SIGINT and number in self.received
+        self.received.add(number)
+        if impatient or (first and self._raises):
+            raise StoppedError(STOPPED)
+
+
+def ignore_stop_signals() -> None:
+    """For a process that is about to exit, so that its exit code is its own."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

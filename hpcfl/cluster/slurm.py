@@ -1,0 +1,202 @@
+"""Submit a sweep's runs through submitit, as job arrays within the site's limits."""
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import submitit
+from pydantic import ConfigDict, Field
+from submitit.core.utils import FailedJobError
+
+from hpcfl.cluster import scheduler
+from hpcfl.cluster.batch import Step
+from hpcfl.cluster.job import Job
+from hpcfl.cluster.launch import environment
+from hpcfl.cluster.ledger import Ledger
+from hpcfl.errors import InputError
+from hpcfl.files import home
+from hpcfl.options import Count, Options, Whole, validate
+
+_OURS = ("array", "signal", "ntasks", "ntasks_per_node", "output", "error", "wrap", "wait")
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+
+
+class SlurmOptions(Options):
+    """Any other key goes to sbatch as it is: `account`, `partition`, `mem`, `exclusive`..."""
+
+    model_config = ConfigDict(extra="allow")
+
+    time: Count | str = 60
+    """A job's limit: minutes, or one of sbatch's forms such as `4:00:00` and `2-0`."""
+    nodes: Count = 1
+    """For each run. Its ranks are spread evenly over them."""
+    gpus_per_node: Whole | str = 0
+    """A number, or `type:number`. Without `-n`, a run has a rank for each GPU."""
+    cpus_per_task: Count = 1
+    """Cores for each rank."""
+    mpi: str = "auto"
+    """For `srun --mpi`. `auto` suits the MPI that loads on the node."""
+    setup: list[str] | str = Field(default_factory=list)
+    """Shell lines that run first, such as `module load openmpi`."""
+    warning: Count | None = None
+    """Seconds before the limit at which a job saves. By default a fifth of it, up to 300."""
+    pack: Count = 1
+    """Runs that one job takes in turn. Runs that share a pretraining count as one."""
+    max_jobs: Count | None = None
+    """Pack more tightly if there would be more jobs than this."""
+    parallel: Count | None = None
+    """The most jobs of an array that run at once."""
+
+
+class _Executor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # A dry run needs no SLURM.
+
+    def script(self, tasks: int) -> str:
+        self.parameters["map_count"] = tasks if tasks > 1 else None
+        return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+class Site:
+    def __init__(self, table: Mapping[str, Any], out: Path, ranks: int | None) -> None:
+        options = self._options = validate(SlurmOptions, table, "slurm")
+        self._folder, self._extra = out / "jobs", dict(options.model_extra or {})
+        if re.search(r"[%\\]", str(out)) or not str(out).isprintable():
+            raise InputError(
+                f"--out {str(out)!r}: SLURM gives a meaning to %, \\ and line breaks in the path "
+                "of a log; choose a folder without them"
+            )
+        for key, value in [*self._extra.items(), ("gpus_per_node", options.gpus_per_node)]:
+            _check_option(key, value)
+        gpus = str(options.gpus_per_node).rpartition(":")[2]
+        if not gpus.isdecimal():
+            raise InputError(f"slurm.gpus_per_node: must be like 4 or a100:4, got {gpus!r}")
+        self.ranks = ranks or options.nodes * max(1, int(gpus))
+        if self.ranks % options.nodes:
+            raise InputError(f"-n {self.ranks}: must be a multiple of the {options.nodes} nodes")
+        limit = _seconds(str(options.time))
+        self._minutes = math.ceil(limit / 60)
+        self._warning = options.warning or min(300, self._minutes * 12)
+        if self._warning >= min(60 * self._minutes, 65536):
+            raise InputError("slurm.warning: must be shorter than slurm.time, and than 18 hours")
+
+    def show(self, units: int) -> str:
+        jobs = math.ceil(units / self._pack(units))
+        tasks = min(jobs, scheduler.array_limit())
+        script = self._executor(()).script(tasks)
+        return f"{jobs} job(s) in {math.ceil(jobs / tasks)} array(s), the first:\n\n{script}"
+
+    def submit(
+        self,
+        work: Sequence[tuple[list[Step], str | None]],
+        ledger: Ledger,
+        say: Callable[[str], None],
+    ) -> None:
+        """`work` has each unit's steps, and the job that it must wait for."""
+        pack, limit = self._pack(len(work)), scheduler.array_limit()
+        for waits in (False, True):
+            units = [(steps, other) for steps, other in work if bool(other) == waits]
+            packs = [units[start : start + pack] for start in range(0, len(units), pack)]
+            for start in range(0, len(packs), limit):
+                array = packs[start : start + limit]
+                others = sorted({other for units in array for _, other in units if other})
+                jobs = [[step for steps, _ in units for step in steps] for units in array]
+                names = self._send(jobs, others)
+                ledger.assign(
+                    {
+                        str(step.folder.relative_to(ledger.folder)): name
+                        for name, steps in zip(names, jobs, strict=True)
+                        for step in steps
+                    }
+                )
+                say(f"submitted {len(names)} job(s) as {names[0].partition('_')[0]}")
+
+    def _send(self, jobs: list[list[Step]], others: Sequence[str]) -> list[str]:
+        options, path = self._options, environment(1)["PYTHONPATH"]
+        calls = [
+            Job(steps, self.ranks, options.cpus_per_task, options.mpi, self._warning, path)
+            for steps in jobs
+        ]
+        try:
+            with _outside_any_job():
+                return [job.job_id for job in self._executor(others).submit_array(calls)]
+        except FailedJobError as error:
+            for leftover in self._folder.glob("?" * 32 + ".pkl"):
+                leftover.unlink()
+            raise InputError(
+                f"sbatch refused {len(jobs)} job(s): {error}\nMend the SLURM options, or set "
+                "max_jobs if there were too many. The same command submits what is left"
+            ) from None
+
+    def _pack(self, units: int) -> int:
+        return max(self._options.pack, math.ceil(units / (self._options.max_jobs or units or 1)))
+
+    def _executor(self, others: Sequence[str]) -> _Executor:
+        options = self._options
+        extra = {"requeue": "no_requeue" not in self._extra, **self._extra}
+        if others:
+            own = [extra["dependency"]] if "dependency" in extra else []
+            extra["dependency"] = ",".join([*own, ":".join(["afterany", *others])])
+        setup = [options.setup] if isinstance(options.setup, str) else options.setup
+        # The batch script becomes the job's Python, which then gets the warning and calls srun.
+        executor = _Executor(self._folder, python=f"exec {shlex.quote(sys.executable)}")
+        executor.update_parameters(
+            job_name="hpcfl",
+            time=self._minutes,
+            nodes=options.nodes,
+            ntasks_per_node=self.ranks // options.nodes,
+            cpus_per_task=options.cpus_per_task,
+            gpus_per_node=options.gpus_per_node or None,
+            array_parallelism=options.parallel or sys.maxsize,
+            wckey=None,
+            stderr_to_stdout=True,
+            use_srun=False,
+            setup=["trap '' USR1", f"export HPCFL_HOME={shlex.quote(str(home()))}", *setup],
+            additional_parameters={
+                **{key: value for key, value in extra.items() if value is not False},
+                "signal": f"B:USR1@{self._warning}",
+            },
+        )
+        return executor
+
+
+@contextlib.contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """What describes an enclosing job must not reach the new ones. SLURM_CONF and the like must."""
+    prefixes = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "OMPI_COMM_")
+    names = [n for n in os.environ if n.startswith(prefixes) and "SLURM_JOB_ID" in os.environ]
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_MPI_TYPE")
+    hidden = {name: os.environ.pop(name) for name in names if name not in kept}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _check_option(key: str, value: Any) -> None:
+    if key in _OURS:
+        raise InputError(f"slurm.{key}: hpcfl sets this itself; remove it (-n gives the ranks)")
+    if not re.fullmatch(r"[a-z][a-z0-9_]+", key):
+        raise InputError(f"slurm: {key!r} is not a long option of sbatch, such as mem or qos")
+    if not isinstance(value, str | int | float) or "\\" in str(value):
+        raise InputError(f"slurm.{key}: must be a number, or text without a \\, got {value!r}")
+    if not str(value).isprintable():
+        raise InputError(f"slurm.{key}: must be one line of text, got {value!r}")
+
+
+def _seconds(time: str) -> int:
+    """sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if match := _TIME.fullmatch(time):
+        days, *parts = match.groups()
+        numbers = [int(part) for part in parts if part]
+        units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+        if seconds := 86400 * int(days or 0) + sum(map(int.__mul__, numbers, units)):
+            return seconds
+    raise InputError(f"slurm.time: must be minutes, or like 4:00:00 or 2-0, got {time!r}")

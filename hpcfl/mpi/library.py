@@ -1,0 +1,65 @@
+"""Which MPI library mpi4py loads, and which launcher suits it."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+NO_LIBRARY = "load your site's MPI module, or install hpcfl with its mpich extra"
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str = ""
+    """Empty if none loads."""
+    path: str = ""
+    fault: str = ""
+
+
+def probe() -> Library:
+    """Asks another process, since one that has loaded MPI cannot always start a launcher."""
+    done = subprocess.run(
+        [sys.executable, "-m", __spec__.name], capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        return Library(fault=(done.stderr.strip().splitlines() or ["it crashes"])[-1])
+    return Library(**json.loads(done.stdout.splitlines()[-1]))
+
+
+def describe(mpi: Any) -> Library:
+    name = " ".join(mpi.Get_library_version().splitlines()[0].strip("\0").split())
+    files = []
+    with contextlib.suppress(OSError):
+        files = re.findall(r"/.*/libmpi(?:ch|_cray)?\.so.*", Path("/proc/self/maps").read_text())
+    return Library(name.partition(", ")[0], files[0] if files else "")
+
+
+def is_open_mpi(text: str) -> bool:
+    """Of a library's name, or of what a launcher says to --version."""
+    return bool(re.search(r"Open MPI|OpenRTE|open-mpi|Spectrum", text))
+
+
+def srun_plugin(library: str) -> str | None:
+    """The value for `srun --mpi`. On a Cray, the site's default is right."""
+    if "cray" in library.lower():
+        return None
+    return "pmix" if is_open_mpi(library) else "pmi2"
+
+
+def _load() -> Library:
+    import mpi4py
+
+    mpi4py.rc.initialize = False
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        return Library(fault=str(error).splitlines()[0])
+    return describe(MPI)
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(_load())))
