@@ -122,4 +122,12 @@ def federate(
         hardware,
         shares / shares.sum(),
     )
-    return assembly, Federation(shop, config.server, stack_size, world, clock)
+    federation = Federation(shop, config.server, stack_size, world, clock)
+    if network.tensors().keys() & set(federation.start.personal):
+        remedy = "" if "client_test" in source.splits else ", for which set partition.test_share"
+        federation.warnings.append(
+            "part of the model stays with each client, so the global model, its test figures and "
+            f"model.safetensors have that part untrained; judge by the clients' own tests{remedy}"
+        )
+        display.say(f"warning: {federation.warnings[-1]}")
+    return assembly, federation

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class Vector(Mapping[str, Tensor]):
 
     def squared_norm(self) -> Tensor:
         """[clients]"""
-        squares = [t.square().reshape(len(t), -1).sum(1) for t in self._tensors.values()]
+        squares = [_SquaredNorm.apply(as_rows(t)) for t in self._tensors.values()]
         return torch.stack(squares).sum(0) if squares else torch.zeros(())
 
     def norm(self) -> Tensor:
@@ -105,3 +105,39 @@ class Vector(Mapping[str, Tensor]):
 
 
 Operand = Vector | Tensor | float
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """[clients, ...] -> [clients, size], in the order of `from_rows`."""
+    return (tensor.permute(0, 1, 3, 4, 2) if tensor.ndim == 5 else tensor).reshape(len(tensor), -1)
+
+
+def from_rows(rows: Tensor, shape: Sequence[int]) -> Tensor:
+    """Convolution weights lie channels-last in memory, as the kernels take and give them."""
+    if len(shape) == 4:
+        return rows.view(len(rows), shape[0], *shape[2:], shape[1]).permute(0, 1, 4, 2, 3)
+    return rows.view(len(rows), *shape)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """A copy of [clients, ...] that `as_rows` can view without copying again."""
+    rows = as_rows(tensor.detach()).clone(memory_format=torch.contiguous_format)
+    return from_rows(rows, tensor.shape[1:]).detach()
+
+
+class _SquaredNorm(torch.autograd.Function):
+    """One pass over memory each way, where `square().sum()` takes five."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        # In blocks: a long running sum in float32 would lose digits.
+        whole = rows.shape[1] // 4096 * 4096
+        blocks = torch.linalg.vector_norm(
+            rows[:, :whole].unflatten(1, (whole // 4096, 4096)), dim=2
+        )
+        return blocks.square().sum(1) + rows[:, whole:].square().sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * (2 * slope[:, None])

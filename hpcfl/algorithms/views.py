@@ -85,7 +85,7 @@ class Stack(Protocol):
         """The algorithm's shared state. Only the server's hooks may change it."""
 
     own: SimpleNamespace
-    """The clients' own state. What is assigned here before or after training is kept."""
+    """The clients' own state. What is assigned here is kept for their next round."""
     weights: Vector
     """The clients' current parameters."""
     start: Vector
@@ -154,7 +154,7 @@ class Stack(Protocol):
         """Send a value, of which the server gets the cohort's largest."""
 
     def log(self, name: str, value: Tensor) -> None:
-        """Log the weighted mean of a [clients] tensor in metrics.jsonl."""
+        """Log the weighted mean of a [clients] tensor in metrics.jsonl. Steps are averaged."""
 
 
 class Server(Protocol):

@@ -10,6 +10,8 @@ from hpcfl.algorithms.aggregators import Aggregator
 from hpcfl.algorithms.vector import Vector
 from hpcfl.engine.parts import expect
 from hpcfl.engine.rounds import Round
+from hpcfl.keys import key
+from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
 
 _BLOCK = 4096
@@ -22,6 +24,7 @@ def aggregate(
     placement: Sequence[np.ndarray],
     round: Round,
     like: Vector,
+    seed: int,
     world: World,
 ) -> Vector:
     """updates: this rank's, each [clients, size] on the host. placement[r]: rank r's clients."""
@@ -42,7 +45,8 @@ def aggregate(
     for first in range(0, end - start, block):
         values = np.concatenate([part[:, first : first + block] for part in rows])[order]
         width, meaning = values.shape[1], "one value for each coordinate, a tensor"
-        combined = aggregator.combine(torch.from_numpy(values).clone(), weights)
+        with seeded(key(seed, "aggregator", round.number, start + first)):
+            combined = aggregator.combine(torch.from_numpy(values).clone(), weights.clone())
         result[start + first :][:width] = expect(combined, (width,), aggregator, "combine", meaning)
     world.sum_(result)  # Exact: every other rank has a zero there.
     return like.like(result.to(example)[None])

@@ -11,7 +11,7 @@ from torch import Tensor
 from hpcfl.algorithms.aggregators import Aggregator
 from hpcfl.algorithms.base import Algorithm
 from hpcfl.algorithms.server_optimizers import server_step
-from hpcfl.algorithms.vector import Vector
+from hpcfl.algorithms.vector import Vector, copied
 from hpcfl.clock import Clock
 from hpcfl.engine.aggregation import aggregate
 from hpcfl.engine.client_states import ClientStates
@@ -24,7 +24,7 @@ from hpcfl.engine.server import Server
 from hpcfl.engine.stack import Stack
 from hpcfl.engine.start import start
 from hpcfl.engine.tally import Combined, NotRepresentable, Slot, Tally, require_finite
-from hpcfl.errors import DivergedError
+from hpcfl.errors import DivergedError, HpcflError
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
@@ -54,6 +54,8 @@ class Federation:
         self._moments: dict[str, Vector] = {}
         self._slots: dict[str, Slot] = {}
         self._streams = not overrides(shop.parts.aggregator, Aggregator, "combine")
+        hooked = overrides(shop.parts.algorithm, Algorithm, "before_training", "after_training")
+        self._only_mean = self._streams and not (hooked or shop.parts.transforms)
         self._updates: list[Tensor] = []
 
     @torch.no_grad()
@@ -109,7 +111,8 @@ class Federation:
             values.update({name: t.numpy() for name, t in unflatten(group, state).items()})
         state = {name: tensor.to(self.shop.hardware.device) for name, tensor in state.items()}
         model = unflatten("model", state)
-        self.weights, self.buffers = model["weights"], model.get("buffers", Vector({}))
+        self.weights = model["weights"].map(copied)
+        self.buffers = model.get("buffers", Vector({})).map(copied)
         self.shared = SimpleNamespace(**unflatten("shared", state))
         self._moments = unflatten("moments", state)
 
@@ -136,13 +139,19 @@ class Federation:
     ) -> Combined:
         """Work on this rank's stacks, one after another, and combine what all clients sent."""
         hardware = self.shop.hardware
-        tally = Tally(hardware, self._slots)
+        tally, before = Tally(hardware, self._slots), self._marks()
         try:
             for clients in stacks:
                 kept = self.states.read(clients, hardware.device)
                 work(Stack(self.shop, round, tally, clients, kept), tally)
         except NotRepresentable as fault:
             tally.fault = fault.args
+        if self._marks() != before:
+            raise HpcflError(
+                f"{type(self.shop.parts.algorithm).__name__} changed stack.shared or stack.start "
+                "in a client's hook, which other ranks would not see; send it with stack.mean, "
+                "total or maximum, and change server.shared in after_round"
+            )
         combined = self._combine(tally, round.number)
         if server is not None:
             server.receive(combined.values, hardware)
@@ -150,6 +159,11 @@ class Federation:
             for name, (clients, values) in combined.scalars.items():
                 server.log(name, float(np.average(values, weights=round.weights_of(clients))))
         return combined
+
+    def _marks(self) -> list[tuple[int, int]]:
+        """Changes whenever a global tensor is replaced or written to."""
+        tensors = (*self.weights.values(), *flatten("", vars(self.shared)).values())
+        return [(id(tensor), getattr(tensor, "_version", 0)) for tensor in tensors]
 
     def _combine(self, tally: Tally, number: int) -> Combined:
         flags = [self.wants_to_stop(), self.wants_to_save()]
@@ -166,7 +180,7 @@ class Federation:
         algorithm = self.shop.parts.algorithm
         with stack.keyed("hooks"):
             algorithm.before_training(stack)
-            stack.train(algorithm)
+            stack.train(algorithm, self._only_mean)
             require_finite("loss", stack.train_loss, stack.clients)
             stack.log("train_loss", stack.train_loss)
             algorithm.after_training(stack)
@@ -180,14 +194,20 @@ class Federation:
         sent = [name for name in self.buffers if name not in self.start.personal]
         floats = self.buffers.only(name for name in sent if self.buffers[name].is_floating_point())
         if floats:
-            stack.fold("statistics", stack.buffers.only(floats) - floats, wide=True)
+            # Not a plain difference: a constant mask may hold infinities.
+            ends = stack.buffers
+            change = {
+                k: (ends[k] - old).masked_fill(ends[k] == old, 0) for k, old in floats.items()
+            }
+            stack.fold("statistics", Vector(change), wide=True)
         if counters := stack.buffers.only(name for name in sent if name not in floats):
             tally.maximum("counters", counters, stack.clients)
 
     def _keep(self, stack: Stack) -> None:
         if not self.states and not vars(stack.own):
             return
-        personal = Vector({**stack.weights, **stack.buffers}).only(self.start.personal)
+        tensors = {**stack.weights, **stack.buffers} if self.start.personal else {}
+        personal = Vector(tensors).only(self.start.personal)
         kept = Vector(flatten("personal", personal) | flatten("own", vars(stack.own)))
         shapes = {k: (len(stack.clients), *t.shape[1:]) for k, t in self.start.kept.items()}
         meaning = "stack.own the names and shapes of client_state, with a client axis"
@@ -205,8 +225,8 @@ class Federation:
         if self._streams or not sent:
             return combined.values.get("update", sent)  # type: ignore[return-value]
         with self._clock.section("communication"):
-            aggregator = self.shop.parts.aggregator
-            return aggregate(aggregator, self._updates, placement, round, sent, self._world)
+            rule, seed = self.shop.parts.aggregator, self.shop.seed
+            return aggregate(rule, self._updates, placement, round, sent, seed, self._world)
 
     def _step(self, server: Server, combined: Combined) -> None:
         algorithm, shapes = self.shop.parts.algorithm, shape_of(server.update)

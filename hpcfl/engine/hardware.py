@@ -89,7 +89,7 @@ def choose_stack_size(values: int, cohort: int, ranks: int, hardware: Hardware) 
         # Gradients, optimiser state and second derivatives take several times as much again.
         budget = torch.cuda.mem_get_info(hardware.device)[0] // 16
     else:
-        budget = 16 << 20  # Beyond about this, a stack falls out of the processor's cache.
+        budget = 24 << 20  # Beyond about this, a stack falls out of the processor's cache.
     most = max(1, min(budget // (values * hardware.dtype.itemsize), 256))
     stacks = ranks * math.ceil(cohort / (most * ranks))
     return math.ceil(cohort / stacks)
@@ -109,7 +109,8 @@ def _make_repeatable(device: torch.device, undo: contextlib.ExitStack) -> None:
 def _keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        fast_bins, trim_threshold, most_mapped_blocks = 1, -1, -4
         mallopt = ctypes.CDLL(None).mallopt
+        mallopt(fast_bins, 0)  # Their small blocks would keep large free ones from merging.
         mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 1 << 30)
+        mallopt(most_mapped_blocks, 0)

@@ -41,11 +41,6 @@ class Optimizer:
             else:
                 weight.add_(gradient, alpha=-self.lr)
 
-    @torch.no_grad()
-    def step_outer(self, weight: Tensor, x: Tensor, dy: Tensor) -> None:
-        """Plain SGD for a Linear weight, without ever writing its gradient `dy^T x` to memory."""
-        weight.baddbmm_(dy.mT, x, beta=1 - self.lr * self.weight_decay, alpha=-self.lr)
-
     def _state(self, name: str, weight: Tensor, count: int) -> list[Tensor]:
         if name not in self._moments:
             self._moments[name] = [torch.zeros_like(weight) for _ in range(count)]

@@ -15,16 +15,17 @@ from torch import Tensor
 
 from hpcfl.algorithms.base import Algorithm
 from hpcfl.algorithms.criteria import adjust
-from hpcfl.algorithms.vector import Vector
+from hpcfl.algorithms.vector import Vector, copied
 from hpcfl.algorithms.views import Batch, Value
-from hpcfl.engine.feed import step_counts
-from hpcfl.engine.nesting import unflatten
+from hpcfl.engine import outer
+from hpcfl.engine.feed import Schedule, step_counts
+from hpcfl.engine.nesting import flatten, unflatten
 from hpcfl.engine.optimizers import Optimizer
 from hpcfl.engine.options import nearest
 from hpcfl.engine.parts import expect, overrides, sample_losses, shape_of
 from hpcfl.engine.rounds import Round, Workshop
 from hpcfl.engine.stacking.call import Call
-from hpcfl.engine.stacking.layers import affine
+from hpcfl.engine.stacking.products import affine
 from hpcfl.engine.tally import Tally
 from hpcfl.errors import HpcflError
 from hpcfl.keys import generator, key
@@ -51,15 +52,33 @@ class Stack:
             Vector({k: personal.get(k, t.expand(len(clients), *t.shape[1:])) for k, t in v.items()})
             for v in (round.weights, round.buffers)
         )
-        self.weights = self.start.map(lambda tensor: _copied(tensor).requires_grad_())
-        self.buffers = buffers.map(_copied)
+        self._personal, self._weights = personal.keys(), Vector({})
+        self.buffers = buffers.map(copied)
         self.train_loss = self._put(np.zeros(len(clients)))
         self._training = self._updates_buffers = True
         self._step_losses: list[Tensor] = []
         self._update: Vector | None = None
-        self._deferred: dict[str, tuple[Tensor, Tensor]] | None = None
+        self._stand_ins: dict[str, outer.InPlace] = {}
+        self._factored: dict[str, outer.Factored] = {}
 
     # What the clients are
+
+    @property
+    def weights(self) -> Vector:
+        if not self._weights:
+            self._weights = Vector(
+                {
+                    k: t if k in self._factored else copied(t).requires_grad_()
+                    for k, t in self.start.items()
+                }
+            )
+        return self._weights
+
+    @weights.setter
+    def weights(self, weights: Vector) -> None:
+        self._weights = weights.map(
+            lambda t: copied(t.expand(len(self.clients), *t.shape[1:])).requires_grad_()
+        )
 
     @property
     def update(self) -> Vector:
@@ -141,44 +160,78 @@ class Stack:
         return self.gradient(loss, differentiable=True).norm()
 
     def full_gradient(self, names: Iterable[str] | None = None) -> Vector:
-        shop, wanted = self._shop, set(self.weights if names is None else names)
-        probe = self.at(self.weights)
+        shop, wanted = self._shop, set(self.start if names is None else names)
+        probe = self.at(self._weights or self.start)
         probe._training = False
         for name, tensor in probe.weights.items():
             tensor.requires_grad_(name in wanted)
-        names = [name for name in self.weights if name in wanted]
-        total, sizes = self.weights.only(names).zeros(), self.sizes
+        names = [name for name in self.start if name in wanted]
+        total, sizes = Vector({}), self.sizes
         with torch.enable_grad(), self.keyed("measuring"):
             for batch in shop.feed.batches(shop.feed.measuring(self.clients, shop.client)):
                 active = len(batch.counts)
                 probe = probe._first(active)
                 loss = probe.criterion(batch) * (batch.counts / sizes[:active])
-                for name, gradient in probe.gradient(loss, names).items():
-                    total[name][:active] += gradient
+                gradient = probe.gradient(loss, names)
+                for name in total:
+                    total[name][:active].add_(gradient[name])
+                total = total or gradient.map(copied)
         return total
 
     # Training
 
-    def train(self, algorithm: Algorithm) -> None:
+    def train(self, algorithm: Algorithm, only_for_mean: bool = False) -> None:
+        """`only_for_mean`: nothing but the clients' weighted mean update will be asked for."""
         shop, options = self._shop, self._shop.client
         optimizer = Optimizer(options.optimizer, self.lr, options.momentum, options.weight_decay)
-        plain = options.optimizer == "sgd" and not (options.momentum or options.clip_norm)
-        custom = overrides(algorithm, Algorithm, "loss", "gradient")
-        fuses = plain and not custom and not shop.hardware.low_precision
         schedule = shop.feed.training(self.clients, options, shop.seed, self.round)
-        losses, active = torch.zeros_like(self.train_loss), self
-        with torch.enable_grad(), self.keyed("steps"):
+        self._choose_stand_ins(algorithm, schedule, only_for_mean)
+        losses, active, weights = (
+            torch.zeros_like(self.train_loss),
+            self,
+            self.weights,
+        )  # Made here, before any view.
+        with self.keyed("steps"):
             for batch in shop.feed.batches(schedule):
-                active = active._first(len(batch.counts))
-                active._step_losses = []
-                if fuses:
-                    active._fused_step(batch, optimizer)
+                if len(batch.counts) < len(active.clients):
+                    self._adopt_own(active)
+                    active = self._first(len(batch.counts))
+                active._step_losses, weights = [], active.weights
+                with torch.enable_grad():
+                    if self._stand_ins:
+                        loss = active.criterion(batch).sum()
+                    else:
+                        gradient = active._step_gradient(algorithm, batch)
+                if self._stand_ins:
+                    outer.step(loss, weights, self._stand_ins, optimizer)
                 else:
-                    optimizer.step(active.weights, active._step_gradient(algorithm, batch))
+                    optimizer.step(weights, gradient)
                 if active._step_losses:  # The first is the criterion, before any penalty.
                     losses[: len(batch.counts)].addcmul_(active._step_losses[0], batch.counts)
+        self._adopt_own(active)
         self.train_loss = losses / self._put(schedule.counts.sum(0))
-        self._update = None
+        self._update, self._stand_ins = None, {}
+
+    def _choose_stand_ins(
+        self, algorithm: Algorithm, schedule: Schedule, only_for_mean: bool
+    ) -> None:
+        options, linear_rows = self._shop.client, self._shop.runner.linear_rows
+        plain = options.optimizer == "sgd" and not (options.momentum or options.clip_norm)
+        custom = overrides(algorithm, Algorithm, "loss", "gradient")
+        if custom or not plain or self._shop.hardware.low_precision:
+            return
+        if only_for_mean and len(self.clients) > 1 and not options.weight_decay:
+            samples = int(schedule.counts.max(1).sum())
+            self._factored = {
+                name: outer.Factored(self.start[name][0], len(self.clients), samples * rows)
+                for name, rows in linear_rows.items()
+                if name not in self._personal
+                and outer.Factored.pays(self.start[name].shape[1:], samples * rows)
+            }
+        self._stand_ins = {
+            name: self._factored.get(name) or outer.InPlace(self.weights[name])
+            for name in linear_rows
+        }
 
     def _step_gradient(self, algorithm: Algorithm, batch: Batch) -> Vector:
         gradient = algorithm.gradient(self, batch)
@@ -188,27 +241,17 @@ class Stack:
                 return gradient * (limit / gradient.norm().clamp(min=limit))
         return gradient
 
-    def _fused_step(self, batch: Batch, optimizer: Optimizer) -> None:
-        """Plain SGD on the criterion. Small batches are bound by memory, not by arithmetic."""
-        deferred = self._deferred = {}
-        loss = self.criterion(batch)
-        self._deferred = None
-        others = {name: w for name, w in self.weights.items() if name not in deferred}
-        sources = [*others.values(), *(y for _, y in deferred.values())]
-        gradients = torch.autograd.grad(loss.sum(), sources, allow_unused=True)
-        filled = [
-            torch.zeros_like(source) if gradient is None else gradient
-            for source, gradient in zip(sources, gradients, strict=True)
-        ]
-        optimizer.step(others, dict(zip(others, filled, strict=False)))
-        for (name, (x, _)), dy in zip(deferred.items(), filled[len(others) :], strict=True):
-            optimizer.step_outer(self.weights[name], x, dy)
-
     def take_update(self) -> Vector:
         """The update to send. Unless a method has asked for it, it takes the weights' memory."""
         if self._update is None and not self._shop.parts.transforms:
+            shares = self._put(self._round.weights_of(self.clients))
             return Vector(
-                {k: self.weights[k].detach().sub_(self.start[k]) for k in self.sent_names}
+                {
+                    name: self._factored[name].weighted_update(shares)
+                    if name in self._factored
+                    else self.weights[name].detach().sub_(self.start[name])
+                    for name in self.sent_names
+                }
             )
         shapes, meaning = shape_of(self.start.only(self.sent_names)), "a Vector like stack.update"
         update = expect(self.update, shapes, self._shop.parts.algorithm, "after_training", meaning)
@@ -225,7 +268,10 @@ class Stack:
 
     def at(self, weights: Vector) -> Stack:
         moved = copy.copy(self)
-        moved.weights = weights.map(lambda tensor: tensor.detach().requires_grad_())
+        clients = len(self.clients)
+        moved._weights = weights.map(
+            lambda t: t.detach().expand(clients, *t.shape[1:]).requires_grad_()
+        )
         moved._updates_buffers, moved._step_losses = False, []
         return moved
 
@@ -244,6 +290,18 @@ class Stack:
             return self
         return self._select(self.clients[:count], slice(count))
 
+    def _adopt_own(self, first: Stack) -> None:
+        """Take over the state that steps have assigned on a view of the first few clients."""
+        if first is self:
+            return
+        state = flatten("own", vars(self.own))
+        for name, new in flatten("own", vars(first.own)).items():
+            if name not in state:
+                state[name] = new  # It is not in client_state, and is refused with that.
+            elif new.data_ptr() != state[name].data_ptr():
+                state[name] = torch.cat([new.detach(), state[name][len(first.clients) :]])
+        self.own = SimpleNamespace(**unflatten("own", state))
+
     def _select(self, clients: np.ndarray, index: Tensor | slice) -> Stack:
         def pick(value: Any) -> Any:
             if isinstance(value, Vector):
@@ -253,7 +311,7 @@ class Stack:
         part = copy.copy(self)
         part.clients, part._update = clients, None
         part.own = SimpleNamespace(**{name: pick(v) for name, v in vars(self.own).items()})
-        for name in ("start", "weights", "buffers", "train_loss", "class_counts"):
+        for name in ("start", "_weights", "buffers", "train_loss", "class_counts"):
             if name in vars(self):
                 setattr(part, name, pick(vars(self)[name]))
         return part
@@ -300,7 +358,7 @@ class Stack:
             self._training,
             self._updates_buffers,
             hardware.low_precision,
-            self._deferred,
+            self._stand_ins,
             features,
         )
         return self._shop.runner(batch.x, call).to(hardware.dtype)
@@ -323,10 +381,6 @@ class _Flattened(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._arrays)
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 @functools.lru_cache(maxsize=4)

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hpcfl.algorithms.transforms import Payload
-from hpcfl.algorithms.vector import Vector
+from hpcfl.algorithms.vector import Vector, copied
 from hpcfl.algorithms.views import Setup
 from hpcfl.engine.nesting import flatten, settle
 from hpcfl.engine.rounds import Workshop
@@ -80,9 +79,7 @@ def start(shop: Workshop) -> Start:
 
 
 def _with_client_axis(tensors: Any) -> Vector:
-    return Vector(dict(tensors)).map(
-        lambda tensor: tensor.detach()[None].clone(memory_format=torch.contiguous_format)
-    )
+    return Vector(dict(tensors)).map(lambda tensor: copied(tensor[None]))
 
 
 def _describe(shop: Workshop, weights: Vector, buffers: Vector) -> Setup:

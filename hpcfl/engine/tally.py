@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.vector import Vector
+from hpcfl.algorithms.vector import Vector, as_rows, from_rows
 from hpcfl.algorithms.views import Value
 from hpcfl.clock import Clock
 from hpcfl.engine.hardware import Hardware
@@ -60,7 +60,7 @@ class Tally:
         self._known = known
         self._slots: dict[str, Slot] = {}
         self._totals: dict[str, Tensor] = {}
-        self._scalars: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+        self._scalars: dict[str, list[tuple[np.ndarray, Tensor]]] = defaultdict(list)
         self.sent_bytes = 0
         self.fault: tuple[int, str] | None = None
 
@@ -68,11 +68,15 @@ class Tally:
     def add(
         self, name: str, value: Value, weights: Tensor, clients: np.ndarray, room: float, wide: bool
     ) -> None:
-        """Add the clients' weighted sum. `room` is their share of the range: all shares make 1."""
+        """Add the clients' weighted sum. `room` is their share of the range: all shares make 1.
+
+        A part of a vector with one row for several clients is their weighted sum already.
+        """
         total = self._total(name, value, "wide" if wide else "sum")
         size, start, peaks = self._slots[name].size, 0, []
+        scaled = weights * _ONE
         for tensor in _tensors(value).values():
-            rows = tensor.reshape(len(tensor), -1)
+            rows = as_rows(tensor)
             if wide:
                 exact = weights.double() @ rows.double()
                 whole = exact.round()
@@ -81,9 +85,10 @@ class Tally:
                 total[size + start : size + start + len(whole)] += whole.long()
                 start += len(whole)
                 continue
-            scaled = (weights * _ONE).to(rows.dtype)
+            factors = scaled.to(rows.dtype) if len(rows) == len(clients) > 1 else None
+            factor = scaled[0] if len(clients) == 1 else _ONE
             for block in rows.split(_BLOCK if rows.is_cpu else rows.shape[1], dim=1):
-                fixed = scaled @ block if len(block) > 1 else block[0] * scaled
+                fixed = block[0] * factor if factors is None else factors @ block
                 peaks.extend(fixed.aminmax())
                 total[start : start + len(fixed)] += fixed.round_().long()
                 start += len(fixed)
@@ -94,18 +99,21 @@ class Tally:
     @torch.no_grad()
     def maximum(self, name: str, value: Value, clients: np.ndarray) -> None:
         total = self._total(name, value, "max")
-        largest = Vector(_tensors(value)).map(Tensor.double).flat().amax(0)
+        largest = torch.cat([as_rows(t).double().amax(0) for t in _tensors(value).values()])
         if not largest.isfinite().all():
             raise _blame(name, value, clients)
         torch.maximum(total, largest, out=total)
 
     def record(self, name: str, values: Tensor, clients: np.ndarray) -> None:
-        self._scalars[name].append((clients, values.detach().double().cpu().numpy().copy()))
+        self._scalars[name].append((clients, values.detach().to(torch.float64, copy=True)))
 
     def combine(self, world: World, clock: Clock, round: int, flags: list[bool]) -> Combined:
         """The collectives. Every rank gets the same result, or raises the same error."""
         news = {name: slot for name, slot in self._slots.items() if self._known.get(name) != slot}
-        scalars = {name: _joined(pieces) for name, pieces in self._scalars.items()}
+        scalars = {
+            name: _joined([(clients, values.cpu().numpy()) for clients, values in pieces])
+            for name, pieces in self._scalars.items()
+        }
         with clock.section("waiting"):
             world.wait()
         with clock.section("communication"):
@@ -130,12 +138,12 @@ class Tally:
                     "the method's coefficients, set client.clip_norm, or scale the data"
                 )
             combined.values.update(self._unpack(maxima, packed[len(raised) :]))
-            if sums:
-                totals = [self._take(name) for name in sums]
-                packed = totals[0] if len(totals) == 1 else torch.cat(totals)
-                del totals
+            # Small sums travel in one buffer. Packing a large one would cost more than a call.
+            small = [name for name in sums if self._known[name].size < 16 * _BLOCK]
+            for group in filter(None, [small, *([name] for name in sums if name not in small)]):
+                packed = torch.cat([*map(self._take, group)]) if group[1:] else self._take(group[0])
                 world.sum_(packed)
-                combined.values.update(self._unpack(sums, packed))
+                combined.values.update(self._unpack(group, packed))
         return combined
 
     def _total(self, name: str, value: Value, kind: str) -> Tensor:
@@ -168,7 +176,8 @@ class Tally:
                 flat, packed = flat.double() / _ONE + packed[: slot.size], packed[slot.size :]
             pieces = flat.split([math.prod(shape) for _, shape in slot.shapes])
             parts = {
-                k: p.view(1, *shape) for (k, shape), p in zip(slot.shapes, pieces, strict=True)
+                k: from_rows(p[None], shape)
+                for (k, shape), p in zip(slot.shapes, pieces, strict=True)
             }
             values[name] = Vector(parts) if slot.is_vector else parts[""][0]
         return values
@@ -184,13 +193,19 @@ def _tensors(value: Value) -> dict[str, Tensor]:
 
 
 def _joined(pieces: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """In client order. A client with several values, one for each step, has their mean."""
     clients, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
-    order = np.argsort(clients, kind="stable")
-    return clients[order], values[order]
+    distinct, places, counts = np.unique(clients, return_inverse=True, return_counts=True)
+    return distinct, np.bincount(places, values) / counts
 
 
 def _blame(name: str, value: Value, clients: np.ndarray) -> NotRepresentable:
-    peaks = Vector(_tensors(value)).flat().double().abs().nan_to_num(math.inf, math.inf).amax(1)
-    peak, name = float(peaks.max()), name.removeprefix("sent ")
+    rows = [as_rows(tensor).double().abs().amax(1) for tensor in _tensors(value).values()]
+    own = [row for row in rows if len(row) == len(clients)] or [rows[0].expand(len(clients))]
+    peaks = torch.stack(own).nan_to_num(math.inf, math.inf).amax(0)
+    peak, name = (
+        float(torch.cat(rows).nan_to_num(math.inf, math.inf).max()),
+        name.removeprefix("sent "),
+    )
     reason = "is not finite" if math.isinf(peak) else f"reached {peak:.3g}, too large to be summed"
     return NotRepresentable(int(clients[int(peaks.argmax())]), f"{name} {reason}")

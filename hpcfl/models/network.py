@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ class ModelOptions(Choice):
     init: str | None = None
     """Starting weights: a safetensors file, or a Hugging Face name."""
     head: str | None = None
-    """The name of the Linear layer that is the head. By default, the last."""
+    """The name of the Linear layer that is the head. By default, the last to run."""
 
 
 class Network:
@@ -50,7 +50,7 @@ class Network:
                 with torch.no_grad():
                     module(self.example(2).to(torch.long if inputs.options.tokens else built_in))
                 module.to(dtype)
-                self.head_name = _find_head(module, head)
+                self.head_name = _find_head(module, head, self.example(2))
                 self._probe()
         except InputError:
             raise
@@ -135,8 +135,23 @@ class Network:
                 )
 
 
-def _find_head(module: nn.Module, name: str | None) -> str | None:
-    linears = [key for key, layer in module.named_modules() if isinstance(layer, nn.Linear)]
-    if name is not None and name not in linears:
-        raise InputError(f"model.head: {name!r} is no Linear layer; {suggest(name, linears)}")
-    return name if name is not None else next(reversed(linears), None)
+@torch.no_grad()
+def _find_head(module: nn.Module, name: str | None, example: Tensor) -> str | None:
+    """Unless it is named, the Linear layer that runs last, whichever was defined last."""
+    linears = {
+        layer: path for path, layer in module.named_modules() if isinstance(layer, nn.Linear)
+    }
+    if name is not None:
+        if name not in linears.values():
+            raise InputError(
+                f"model.head: {name!r} is no Linear layer; {suggest(name, linears.values())}"
+            )
+        return name
+    order = list(linears.values())
+    with ExitStack() as hooks:
+        for layer, path in linears.items():
+            hooks.enter_context(
+                layer.register_forward_hook(lambda *_, path=path: order.append(path))
+            )
+        module(example)
+    return order[-1] if order else None

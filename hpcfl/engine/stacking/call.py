@@ -1,6 +1,6 @@
 """One call of the model on a stack."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -21,15 +21,17 @@ class Call:
     updates_buffers: bool = True
     low_precision: torch.dtype | None = None
     """The type that convolutions and matrix products are computed in, if not the weights'."""
-    deferred: dict[str, tuple[Tensor, Tensor]] | None = None
-    """If given, Linear layers leave their input and output here, in place of a weight gradient."""
-    features: list[Tensor] | None = field(default=None)
+    stand_ins: Mapping[str, Callable[[Tensor, Tensor | None], Tensor]] = field(default_factory=dict)
+    """By the name of a Linear's weight: a function of input and bias to use in its place."""
+    features: list[Tensor] | None = None
     """If given, it gets the head's input."""
 
 
 class Runner(Protocol):
     obstacle: str | None
     """Why the module cannot be stacked, or None if it can."""
+    linear_rows: Mapping[str, int]
+    """The Linear weights that may have a stand-in, and the rows that one sample gives each."""
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:
         """[clients, samples, ...] -> [clients, samples, ...]"""

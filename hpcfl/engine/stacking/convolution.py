@@ -1,90 +1,171 @@
-"""A grouped convolution that is quick to differentiate twice.
+"""One grouped convolution for a whole stack, on [samples, clients * channels, height, width].
 
-PyTorch's second derivative loops over the groups. A convolution is bilinear, so its forward pass,
-its input gradient and its weight gradient each have derivatives made of the other two.
+CPU kernels work on 8 or 16 channels at a time, and crawl on a layer with 1, 3 or 6. Such a layer
+is computed on *phases*: each 2x2 block of pixels becomes one pixel with four times the channels,
+in the input and in the output, and the kernel is spread out to match. That takes more arithmetic
+and several times less time.
 """
 
-from typing import Any, NamedTuple
+import functools
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import Function
+
+from hpcfl.engine.stacking.products import Product, multiply
+
+_LAST = torch.channels_last
+Pair = tuple[int, int]
 
 
-class Geometry(NamedTuple):
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
+@dataclass(frozen=True)
+class Convolution:
+    stride: Pair
+    padding: Pair
+    dilation: Pair
     groups: int
 
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        return F.conv2d(
+            _last(x), _last(w), bias, self.stride, self.padding, self.dilation, self.groups
+        )
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    return _Forward.apply(_last(x), _last(weight), bias, geometry)
+    def input_gradient(self, dy: Tensor, w: Tensor, like_x: Tensor) -> Tensor:
+        return self._backward(dy, like_x, w, 0)
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor:
+        return self._backward(dy, x, like_w, 1)
+
+    def bias_gradient(self, dy: Tensor) -> Tensor:
+        return dy.sum((0, 2, 3))
+
+    def _backward(self, dy: Tensor, x: Tensor, w: Tensor, which: int) -> Tensor:
+        geometry = (self.stride, self.padding, self.dilation, False, [0, 0], self.groups)
+        wanted = [which == 0, which == 1, False]
+        tensors = _last(dy), _last(x), _last(w)
+        return torch.ops.aten.convolution_backward(*tensors, None, *geometry, wanted)[which]
+
+
+def convolve(x: Tensor, w: Tensor, bias: Tensor | None, convolution: Convolution) -> Tensor:
+    w, convolution = _without_idle_taps(x, w, convolution)
+    product: Product = convolution
+    if _is_thin(x, w, convolution):
+        rows, columns = convolution.padding
+        if rows % 2 or columns % 2:
+            x, convolution = (
+                F.pad(x, (columns, columns, rows, rows)),
+                replace(convolution, padding=(0, 0)),
+            )
+        product = _OnPhases(convolution, everywhere=w.shape[1] <= 4)
+    return multiply(product, x, w, bias)
+
+
+def _without_idle_taps(x: Tensor, w: Tensor, plain: Convolution) -> tuple[Tensor, Convolution]:
+    """Where the output is a single pixel, the kernel's rim may meet nothing but padding."""
+    sides = zip(x.shape[2:], w.shape[2:], plain.padding, plain.stride, strict=True)
+    single = all(side + 2 * padding - kernel < stride for side, kernel, padding, stride in sides)
+    top, left = plain.padding
+    if (
+        not single
+        or plain.dilation != (1, 1)
+        or not (0 < top < w.shape[2] and 0 < left < w.shape[3])
+    ):
+        return w, plain
+    taps = w[:, :, top : top + x.shape[2], left : left + x.shape[3]]
+    return _last(taps), replace(plain, padding=(0, 0))
+
+
+def _is_thin(x: Tensor, w: Tensor, convolution: Convolution) -> bool:
+    return (
+        x.is_cpu
+        and 1 <= w.shape[1] < 8
+        and len(w) >= 2 * convolution.groups  # Depthwise convolutions have a good kernel.
+        and convolution.stride == convolution.dilation == (1, 1)
+        and w.shape[2] == w.shape[3] in (3, 5, 7)
+        and x.shape[2] % 2 == x.shape[3] % 2 == 0
+    )
+
+
+class _OnPhases:
+    """Unless `everywhere`, only the input gradient, which is the slowest, takes the detour."""
+
+    def __init__(self, plain: Convolution, everywhere: bool) -> None:
+        self._plain, self._everywhere = plain, everywhere
+        self._phased = replace(plain, padding=(plain.padding[0] // 2, plain.padding[1] // 2))
+        self._input: tuple[Tensor, Tensor] | None = None
+        self.bias_gradient = plain.bias_gradient
+
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        if not self._everywhere:
+            return self._plain.forward(x, w, bias)
+        bias = None if bias is None else bias.repeat_interleave(4)
+        return F.pixel_shuffle(self._phased.forward(self._input_phases(x), _spread(w), bias), 2)
+
+    def input_gradient(self, dy: Tensor, w: Tensor, like_x: Tensor) -> Tensor:
+        samples, channels, height, width = like_x.shape
+        like = _blank(dy, samples, 4 * channels, height // 2, width // 2)
+        return F.pixel_shuffle(self._phased.input_gradient(_phases(dy), _spread(w), like), 2)
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor:
+        if not self._everywhere:
+            return self._plain.weight_gradient(dy, x, like_w)
+        filters, channels, size, _ = like_w.shape
+        like = _blank(dy, 4 * filters, 4 * channels, size // 2 + 1, size // 2 + 1)
+        spread = self._phased.weight_gradient(_phases(dy), self._input_phases(x), like)
+        copies = spread.permute(0, 2, 3, 1).reshape(filters, -1)[:, _tap_places(channels, size)[1]]
+        return copies.view(filters, 4, size, size, channels).sum(1).permute(0, 3, 1, 2)
+
+    def _input_phases(self, x: Tensor) -> Tensor:
+        """The forward pass's input comes again in every derivative."""
+        if self._input is None:
+            self._input = x.detach(), _phases(x)
+        return self._input[1] if x.is_set_to(self._input[0]) else _phases(x)
 
 
 def _last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last)
+    return tensor.contiguous(memory_format=_LAST)
 
 
-def _backward(dy: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, which: int) -> Tensor:
-    """Gradient number `which` (input, weight). Of that argument only the shape is read."""
-    stride, padding, dilation, groups = geometry
-    wanted = [which == 0, which == 1, False]
-    return torch.ops.aten.convolution_backward(
-        dy, x, weight, None, stride, padding, dilation, False, [0, 0], groups, wanted
-    )[which]
+def _blank(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=_LAST)
 
 
-class _Forward(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-        ctx.save_for_backward(x, w)
-        ctx.geometry = geometry
-        return F.conv2d(x, w, bias, *geometry)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, w), needs, dy = ctx.saved_tensors, ctx.needs_input_grad, _last(dy)
-        return (
-            _InputGradient.apply(dy, w, x.detach(), ctx.geometry) if needs[0] else None,
-            _WeightGradient.apply(dy, x, w.detach(), ctx.geometry) if needs[1] else None,
-            dy.sum((0, 2, 3)) if needs[2] else None,
-            None,
-        )
+def _phases(x: Tensor) -> Tensor:
+    """`pixel_unshuffle(x, 2)` in channels-last order, several times faster."""
+    samples, channels, height, width = x.shape
+    if x.is_contiguous(memory_format=_LAST):
+        pixels = x.permute(0, 2, 3, 1)
+        blocks = torch.stack([pixels[:, a::2, b::2] for a in (0, 1) for b in (0, 1)], -1)
+    else:
+        blocks = x.flatten(1).index_select(1, _pixel_places(channels, height, width))
+    return blocks.view(samples, height // 2, width // 2, 4 * channels).permute(0, 3, 1, 2)
 
 
-class _InputGradient(Function):
-    @staticmethod
-    def forward(ctx: Any, dy: Tensor, w: Tensor, like_x: Tensor, geometry: Geometry) -> Tensor:
-        ctx.save_for_backward(dy, w)
-        ctx.geometry = geometry
-        return _backward(dy, like_x, w, geometry, 0)
-
-    @staticmethod
-    def backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
-        (dy, w), needs, ddx = ctx.saved_tensors, ctx.needs_input_grad, _last(ddx)
-        return (
-            _Forward.apply(ddx, w, None, ctx.geometry) if needs[0] else None,
-            _WeightGradient.apply(dy, ddx, w.detach(), ctx.geometry) if needs[1] else None,
-            None,
-            None,
-        )
+def _spread(w: Tensor) -> Tensor:
+    """The kernel that does on phases what `w` does on pixels."""
+    filters, channels, size, _ = w.shape
+    taps = F.pad(w.permute(0, 2, 3, 1).reshape(filters, -1), (0, 1))
+    spread = taps.index_select(1, _tap_places(channels, size)[0])
+    return spread.view(4 * filters, size // 2 + 1, size // 2 + 1, -1).permute(0, 3, 1, 2)
 
 
-class _WeightGradient(Function):
-    @staticmethod
-    def forward(ctx: Any, dy: Tensor, x: Tensor, like_w: Tensor, geometry: Geometry) -> Tensor:
-        ctx.save_for_backward(dy, x)
-        ctx.geometry = geometry
-        return _backward(dy, x, like_w, geometry, 1)
+@functools.lru_cache(maxsize=16)
+def _pixel_places(channels: int, height: int, width: int) -> Tensor:
+    numbers = torch.arange(channels * height * width).view(1, channels, height, width)
+    return F.pixel_unshuffle(numbers, 2).permute(0, 2, 3, 1).flatten()
 
-    @staticmethod
-    def backward(ctx: Any, ddw: Tensor) -> tuple[Tensor | None, ...]:
-        (dy, x), needs, ddw = ctx.saved_tensors, ctx.needs_input_grad, _last(ddw)
-        return (
-            _Forward.apply(x, ddw, None, ctx.geometry) if needs[0] else None,
-            _InputGradient.apply(dy, ddw, x.detach(), ctx.geometry) if needs[1] else None,
-            None,
-            None,
-        )
+
+@functools.cache
+def _tap_places(channels: int, size: int) -> tuple[Tensor, Tensor]:
+    """Which tap stands at each place of a spread filter, and where each tap's four copies stand.
+
+    Output phase (a, b) sees the kernel moved down by a and right by b. The number after the last
+    tap stands for zero.
+    """
+    count = channels * size * size
+    taps = torch.arange(count).view(size, size, channels).permute(2, 0, 1)
+    moved = [F.pad(taps, (b, 1 - b, a, 1 - a), value=count) for a in (0, 1) for b in (0, 1)]
+    places = F.pixel_unshuffle(torch.stack(moved), 2).permute(0, 2, 3, 1).reshape(4, -1)
+    copies = places.argsort(1)[:, :count] + torch.arange(4)[:, None] * places.shape[1]
+    return places.flatten(), copies.flatten()

@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpcfl.engine.stacking.call import Call
-from hpcfl.engine.stacking.convolution import Geometry, convolve
+from hpcfl.engine.stacking.convolution import Convolution, convolve
+from hpcfl.engine.stacking.products import affine
 
 
-def merge(x: Tensor) -> Tensor:
+def merge(x: Tensor, keep_order: bool = False) -> Tensor:
     """[clients, samples, channels, ...] -> [samples, clients * channels, ...]"""
-    if x.ndim == 5:
+    if x.ndim == 5 and not (keep_order and x.stride(4) == 1):
         return x.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
     return x.transpose(0, 1).flatten(1, 2)
 
@@ -66,35 +67,22 @@ class Layer:
 
 
 class Linear(Layer):
-    may_defer = False
-    """Set where the weight is used nowhere else, so that its gradient is one outer product."""
-
     def __call__(self, call: Call, x: Tensor) -> Tensor:
         rows, weight, bias = self.operands(x.flatten(1, -2), call)
-        defers = call.deferred is not None and self.may_defer and weight.requires_grad
-        y = affine(rows, weight.detach() if defers else weight, bias)
-        if defers and call.deferred is not None:
-            call.deferred[self.names["weight"]] = rows, y if y.requires_grad else y.requires_grad_()
+        stand_in = call.stand_ins.get(self.names["weight"])
+        y = stand_in(rows, bias) if stand_in else affine(rows, weight, bias)
         return y.unflatten(1, x.shape[1:-1]) if x.ndim > 3 else y
-
-
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """[clients, samples, in] -> [clients, samples, out]"""
-    # This way round, the weight's gradient comes out in the weight's own memory order.
-    if bias is None:
-        return torch.bmm(weight, x.mT).mT
-    return torch.baddbmm(bias[:, :, None], weight, x.mT).mT
 
 
 class Conv2d(Layer):
     def __call__(self, call: Call, x: Tensor) -> Tensor:
         conv, clients = self.module, len(x)
         x, weight, bias = self.operands(x, call)
-        x, padding = merge(x), conv.padding
+        x, padding = merge(x, keep_order=True), conv.padding
         if isinstance(padding, str) or conv.padding_mode != "zeros":
             mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
             x, padding = F.pad(x, conv._reversed_padding_repeated_twice, mode), (0, 0)
-        geometry = Geometry(conv.stride, padding, conv.dilation, conv.groups * clients)
+        geometry = Convolution(conv.stride, padding, conv.dilation, conv.groups * clients)
         y = convolve(x, weight.flatten(0, 1), None if bias is None else bias.flatten(), geometry)
         return split(y, clients)
 

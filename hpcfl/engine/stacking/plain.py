@@ -1,6 +1,6 @@
 """Run any module as it is, for a stack of one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -41,12 +41,13 @@ def one_value_rule(network: Network) -> Iterator[None]:
 class PlainRunner:
     def __init__(self, network: Network, obstacle: str | None) -> None:
         self.obstacle = obstacle
+        self.linear_rows: Mapping[str, int] = {}
         self._network = network
         self._buffers = {name for name, _ in network.module.named_buffers()}
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:
         network, known = self._network, self._network.tensors()
-        tensors = {name: value[0] for name, value in call.tensors.items() if name in known}
+        tensors = {k: value[0].contiguous() for k, value in call.tensors.items() if k in known}
         # Copies, so that a buffer is kept whether the module changes it in place or replaces it.
         tensors.update({name: tensors[name].clone() for name in self._buffers})
         set_mode(network, call.training)

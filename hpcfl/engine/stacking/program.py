@@ -81,13 +81,15 @@ class Program:
             )
             if any(getattr(module, kind) for kind in hooks):
                 raise NotStackable(f"the layer {name or type(module).__name__} has a hook")
-        before = _random_states()
+        before, counters = _random_states(), _own_state(self._root)
         try:
             graph = fx.Tracer().trace(self._root)
         except Exception as error:
             raise NotStackable(f"forward cannot be traced ({str(error)[:120]})") from None
         if _random_states() != before:
             raise NotStackable("forward draws random numbers of its own")
+        if _own_state(self._root) != counters:
+            raise NotStackable("forward changes a buffer or an attribute of its module")
         return graph
 
     def _pool_before_relu(self, graph: fx.Graph) -> None:
@@ -166,13 +168,17 @@ class Program:
         return _Step(node, *operations.stacked_form(kind, function, list(args), dict(kwargs), ndim))
 
     def _plan(self) -> None:
-        """Free each value after its last use, and mark the weights that one layer alone uses."""
+        """Free each value after its last use, and find the weights that one layer alone uses."""
         seen = {self._output}
         layers = [step.function for step in self._steps if isinstance(step.function, Layer)]
         uses = Counter(name for layer in layers for name in layer.names.values())
-        for layer in layers:
-            if isinstance(layer, Linear):
-                layer.may_defer = uses[layer.names["weight"]] == 1
+        self.linear_rows = {
+            layer.names["weight"]: self._examples[0][step.node].shape[1:-1].numel()
+            for step in self._steps
+            if isinstance(layer := step.function, Linear)
+            and uses[layer.names["weight"]] == 1
+            and layer.module.weight.requires_grad
+        }
         for step in reversed(self._steps):
             sources: list[fx.Node] = []
             fx.map_arg((step.args, step.kwargs), sources.append)
@@ -202,3 +208,8 @@ def _random_states() -> tuple[Any, ...]:
     numpy_state: Any = np.random.get_state()
     torch_state = torch.get_rng_state().numpy().tobytes()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch_state
+
+
+def _own_state(root: nn.Module) -> list[Any]:
+    numbers = [v for m in root.modules() for v in vars(m).values() if isinstance(v, int | float)]
+    return [numbers, [(id(buffer), buffer._version) for buffer in root.buffers()]]

@@ -1,10 +1,12 @@
 """Stack a module if that is safe, after checking the stacked form against the module itself."""
 
 import copy
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from hpcfl.algorithms.vector import copied
 from hpcfl.engine.stacking.call import Call, Runner
 from hpcfl.engine.stacking.operations import NotStackable
 from hpcfl.engine.stacking.plain import PlainRunner, set_mode
@@ -19,6 +21,7 @@ class StackedRunner:
     def __init__(self, network: Network) -> None:
         self._training = Program(network, lambda: set_mode(network, True))
         self._measuring = Program(network, lambda: set_mode(network, False))
+        self.linear_rows: Mapping[str, int] = self._training.linear_rows
         self.activations = self._training.activations
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:
@@ -45,32 +48,32 @@ def _compare(network: Network) -> None:
     network.dtype = torch.float64
     stacked, plain = StackedRunner(network), PlainRunner(network, None)
     buffers = dict(network.module.named_buffers())
-    tensors = {name: torch.stack([value, value]) for name, value in buffers.items()}
     trainable = {name: p for name, p in network.module.named_parameters() if p.requires_grad}
+    tensors = {name: torch.stack([value, value]) for name, value in buffers.items()}
     for name, value in trainable.items():
-        tensors[name] = torch.stack([value, value * 1.1 + 1e-3]).detach().requires_grad_()
-    leaves = [tensors[name] for name in trainable]
+        tensors[name] = copied(torch.stack([value, value * 1.1 + 1e-3])).requires_grad_()
     x, counts = network.example(8).unflatten(0, (2, 4)), (4, 3)
     mask = torch.arange(4) < torch.tensor(counts)[:, None]
+    slopes = torch.randn(2, 4, *network.output_shape, dtype=torch.float64)
+    slopes[~mask] = 0
 
-    def probe(outputs: list[Tensor]) -> list[Tensor]:
-        output = torch.cat(outputs)
-        slopes = torch.linspace(-1, 2, output.numel(), dtype=output.dtype).view_as(output)
-        return [output, *torch.autograd.grad(output, leaves, slopes, materialize_grads=True)]
+    def probe(runner: Runner, x: Tensor, call: Call, slopes: Tensor) -> list[Tensor]:
+        output, leaves = runner(x, call), [call.tensors[name] for name in trainable]
+        gradients = torch.autograd.grad(output, leaves, slopes, materialize_grads=True)
+        return [output.detach(), *gradients]
 
     # Dropout draws differ between the two, so they are compared without it.
     try:
-        output = stacked(x, Call(tensors, mask, training=False, updates_buffers=False))
-        got = probe([output[mask]])
+        output, *gradients = probe(stacked, x, Call(tensors, mask, False, False), slopes)
         with torch.no_grad():
-            stacked(x, Call(tensors, mask, updates_buffers=False))
+            stacked(x, Call(tensors, mask, training=True, updates_buffers=False))
     except Exception as error:
         raise NotStackable(f"its stacked form fails ({str(error)[:120]})") from None
-    outputs = []
     for k, count in enumerate(counts):
-        own = {name: value[k : k + 1] for name, value in tensors.items()}
-        call = Call(own, training=False, updates_buffers=False)
-        outputs.append(plain(x[k : k + 1, :count], call)[0])
-    for ours, theirs in zip(got, probe(outputs), strict=True):
-        if not torch.dist(ours, theirs) <= 1e-7 * (1 + theirs.norm()):
-            raise NotStackable("its stacked form gives other results than the module")
+        own = {n: t.detach()[k : k + 1].requires_grad_(t.requires_grad) for n, t in tensors.items()}
+        real = slice(k, k + 1), slice(count)
+        expected = probe(plain, x[real], Call(own, None, False, False), slopes[real])
+        for ours, theirs in zip([output[real], *(g[k] for g in gradients)], expected, strict=True):
+            if not torch.dist(ours, theirs) <= 1e-7 * (1 + theirs.norm()):
+                raise NotStackable("its stacked form gives other results than the module")
+        del expected

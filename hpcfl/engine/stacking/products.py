@@ -1,0 +1,100 @@
+"""Products of an input and a weight that are quick to differentiate any number of times.
+
+A product is bilinear, so its forward pass, its input gradient and its weight gradient each have
+derivatives made of the other two. Left to itself, PyTorch loops over the groups in the second
+derivative of a convolution, and transposes a Linear's weight gradient in memory.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Product(Protocol):
+    """Of a `like_` argument, only the shape is read."""
+
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor: ...
+    def input_gradient(self, dy: Tensor, w: Tensor, like_x: Tensor) -> Tensor: ...
+    def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor: ...
+    def bias_gradient(self, dy: Tensor) -> Tensor: ...
+
+
+def multiply(product: Product, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    return _Forward.apply(x, w, bias, product)
+
+
+def affine(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """[clients, samples, in] -> [clients, samples, out]"""
+    return multiply(_Matrices(), x, w, bias)
+
+
+class _Matrices:
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.bmm(x, w.mT) if bias is None else torch.baddbmm(bias[:, None], x, w.mT)
+
+    def input_gradient(self, dy: Tensor, w: Tensor, like_x: Tensor) -> Tensor:
+        return torch.bmm(dy, w)
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor:
+        return torch.bmm(dy.mT, x)
+
+    def bias_gradient(self, dy: Tensor) -> Tensor:
+        return dy.sum(1)
+
+
+class _Forward(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, product: Product) -> Tensor:
+        ctx.save_for_backward(x, w)
+        ctx.product = product
+        return product.forward(x, w, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        (x, w), needs = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            _InputGradient.apply(dy, w, x.detach(), ctx.product) if needs[0] else None,
+            _WeightGradient.apply(dy, x, w.detach(), ctx.product) if needs[1] else None,
+            ctx.product.bias_gradient(dy) if needs[2] else None,
+            None,
+        )
+
+
+class _InputGradient(Function):
+    @staticmethod
+    def forward(ctx: Any, dy: Tensor, w: Tensor, like_x: Tensor, product: Product) -> Tensor:
+        ctx.save_for_backward(dy, w)
+        ctx.product = product
+        return product.input_gradient(dy, w, like_x)
+
+    @staticmethod
+    def backward(ctx: Any, ddx: Tensor) -> Gradients:
+        (dy, w), needs = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            _Forward.apply(ddx, w, None, ctx.product) if needs[0] else None,
+            _WeightGradient.apply(dy, ddx, w.detach(), ctx.product) if needs[1] else None,
+            None,
+            None,
+        )
+
+
+class _WeightGradient(Function):
+    @staticmethod
+    def forward(ctx: Any, dy: Tensor, x: Tensor, like_w: Tensor, product: Product) -> Tensor:
+        ctx.save_for_backward(dy, x)
+        ctx.product = product
+        return product.weight_gradient(dy, x, like_w)
+
+    @staticmethod
+    def backward(ctx: Any, ddw: Tensor) -> Gradients:
+        (dy, x), needs = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            _Forward.apply(x, ddw, None, ctx.product) if needs[0] else None,
+            _InputGradient.apply(dy, ddw, x.detach(), ctx.product) if needs[1] else None,
+            None,
+            None,
+        )
