@@ -1,7 +1,60 @@
-"""The report commands."""
+"""hpcfl report"""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(report)
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False)
+
+
+def report(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A run, a sweep, or a folder of them.")
+    ],
+    out: Annotated[Path | None, _option("FILE.html", "The page. Default: DIR/report.html.")] = None,
+    export: Annotated[
+        Path | None, _option("DIR", "Also write CSV, Markdown, LaTeX, PDF and PNG files here.")
+    ] = None,
+    rows: Annotated[list[str] | None, _option("KEY,...", "Options to put in the rows.")] = None,
+    columns: Annotated[
+        list[str] | None, _option("KEY,...", "Options to put in the columns.")
+    ] = None,
+    tune: Annotated[
+        list[str] | None, _option("KEY,...", "The options to choose on validation data, or none.")
+    ] = None,
+    baseline: Annotated[
+        str | None, _option("ROW", "The row to take differences from. Default: FedAvg's.")
+    ] = None,
+    metric: Annotated[
+        str | None, _option("NAME", "A metric in place of the task's main one.")
+    ] = None,
+) -> None:
+    """Print the results, and write a page with tables and figures. Runs need not be finished."""
+    from rich.console import Console
+
+    from hpcfl.report import Report
+    from hpcfl.report.text import printable
+
+    made = Report(
+        folder,
+        rows=rows or (),
+        columns=columns or (),
+        tune=[] if tune == ["none"] else tune or None,
+        baseline=baseline,
+        metric=metric,
+    )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    made._show(Console(width=None if sys.stdout.isatty() else 120))
+    print(printable(f"Wrote {made.save(out or folder / 'report.html')}"))
+    if export:
+        print(printable(f"Wrote {len(made.export(export))} files under {export}"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tomllib
 from collections.abc import Callable
@@ -31,7 +32,7 @@ class Run:
     @property
     def result(self) -> dict[str, Any]:
         """result.json. It is empty while the run is going, or if it was killed."""
-        return self._read("result.json", json.loads)
+        return self._read("result.json", _table)
 
     @property
     def status(self) -> str:
@@ -46,7 +47,7 @@ class Run:
     @property
     def record(self) -> dict[str, Any]:
         """run.json: the format, and what identifies the run's code, data and model."""
-        record = self._read("run.json", json.loads)
+        record = self._read("run.json", _table)
         if record.get("format", FORMAT) > FORMAT:
             raise InputError(f"{self.path} was written by a newer hpcfl; upgrade to read it")
         return record
@@ -97,4 +98,16 @@ def open_run(path: Path) -> Run:
 
 
 def _whole_lines(text: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+    *lines, last = text.split("\n")
+    rows = [json.loads(line) for line in lines if line.strip()]
+    with contextlib.suppress(ValueError):
+        rows.append(_table(last))
+    if not all(isinstance(row, dict) and type(row.get("round")) is int for row in rows):
+        raise ValueError("a line has no round")
+    return rows
+
+
+def _table(text: str) -> dict[str, Any]:
+    if not isinstance(table := json.loads(text), dict):
+        raise ValueError("it holds no JSON object")
+    return table

@@ -1,0 +1,181 @@
+"""Decide which figures a report has. Each is drawn only when it is asked for."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from hpcfl.report import plots
+from hpcfl.report.layout import Layout, Place
+from hpcfl.report.measures import Measure, scale, with_unit
+from hpcfl.report.records import is_number
+from hpcfl.report.series import Series, mean_curve, strays
+from hpcfl.report.settings import Setting, group
+from hpcfl.report.statistics import summarise
+from hpcfl.report.style import Pen, Pens
+
+_MOST_LINES = 14
+_GRADIENTS = ("guide_norm", "gradient_norm", "gradient_variance")
+_BOOKKEEPING = ("seconds", "clients", "bytes_up", "bytes_down")
+_SCORES = ("test_", "validation_", "probe_", "probe.", "client_")
+_BANDS = "Mean over the finished seeds; a band is one standard deviation."
+
+
+@dataclass(frozen=True)
+class Chart:
+    section: str
+    kind: str
+    """Charts of one kind differ only in their condition."""
+    condition: str
+    caption: str
+    draw: Callable[[], Figure]
+
+
+class Charts:
+    def __init__(self, layout: Layout, measures: Sequence[Measure]) -> None:
+        self._layout, self._measures, self._pens = layout, measures, Pens(layout)
+        self._records = [r for setting in layout.settings for r in setting.records]
+        self._metrics = list(dict.fromkeys(measure.metric for measure in measures))
+        self._names = list(dict.fromkeys(name for r in self._records for name in r.curves))
+        if not self._metrics:  # No run has a result yet.
+            self._metrics = ["accuracy" if "test_accuracy" in self._names else "loss"]
+
+    def __iter__(self) -> Iterator[Chart]:
+        tasks = {metric for record in self._records for metric in record.result.get("better", ())}
+        tasks |= {name.removeprefix("test_") for name in self._names if name.startswith("test_")}
+        scores = [n for n in self._names if n.startswith(_SCORES) and any(m in n for m in tasks)]
+        others = tasks - set(self._metrics)
+        main = [
+            name
+            for prefix in _SCORES
+            for name in scores
+            if name.startswith(prefix) and _is_about(name, self._metrics, others)
+        ]
+        for name in dict.fromkeys([*main, "train_loss", "test_loss"]):
+            yield from self._curves("Learning", name)
+        for key in self._layout.keys:
+            yield from self._against(key)
+        for name in _GRADIENTS:
+            yield from self._curves("Gradients and methods' own metrics", name)
+        for name in self._names:
+            if name not in (*scores, *_GRADIENTS, *_BOOKKEEPING, "train_loss"):
+                yield from self._curves("Gradients and methods' own metrics", name)
+        for metric in self._metrics:
+            yield from self._curves("Cost and data", f"test_{metric}", by_bytes=True)
+        yield from self._times()
+        yield from self._classes()
+
+    def _chosen(self, column: Place) -> dict[Place, Setting]:
+        cells, rows = self._layout.cells, self._layout.rows
+        return {row: cells[row, column].chosen for row in rows if (row, column) in cells}
+
+    def _curves(self, section: str, name: str, by_bytes: bool = False) -> Iterator[Chart]:
+        x, y = plots.BYTES if by_bytes else plots.ROUND, _axis(name)
+        for column in self._layout.columns:
+            lines = [
+                plots.Line(self._pens.of(row), mean, rest)
+                for row, setting in self._chosen(column).items()
+                for mean in [mean_curve(setting.finished, name, by_bytes)]
+                for rest in [strays(setting, name, by_bytes)]
+                if mean or rest
+            ]
+            if lines:
+                title = self._layout.labels.of(column)
+                caption = f"{y.removesuffix(' (%)')} by {'bytes sent' if by_bytes else 'round'}."
+                if any(line.mean and line.mean.std is not None for line in lines):
+                    caption += f" {_BANDS}"
+                draw = partial(plots.curves, lines[:_MOST_LINES], x, y, title, scale(name))
+                kind = f"{name}_by_bytes" if by_bytes else name
+                yield Chart(section, kind, title, caption + _cut(lines), draw)
+
+    def _against(self, key: str) -> Iterator[Chart]:
+        layout = self._layout
+        swept = [setting for setting in layout.settings if is_number(setting.choices.get(key))]
+        if not self._measures or key == "partition.seed":
+            return
+
+        def less(place: Place) -> Place:
+            return tuple(pair for pair in place if pair[0] != key)
+
+        for column, members in group(swept, lambda s: less(layout.column_of(s))).items():
+            measure = next((m for m in self._measures if any(map(m.scores, members))), None)
+            if measure is None:
+                continue
+            rows = group(members, lambda setting: less(layout.row_of(setting)))
+            lines: list[tuple[Pen, Series]] = []
+            for row, settings in rows.items():
+                if series := self._points(settings, key, measure):
+                    lines.append((self._pens.of(row, list(rows)), series))
+            if any(len(series.x) > 1 for _, series in lines):
+                title, shown = layout.labels.of(column), lines[:_MOST_LINES]
+                ticks = {x: layout.labels.value(x) for _, line in shown for x in line.x.tolist()}
+                caption = (
+                    f"{measure.label.removesuffix(' (%)')} against {key}, on test data. Mean over "
+                    f"the finished seeds; a bar is one standard deviation.{_cut(lines)}"
+                )
+                draw = partial(plots.against_option, shown, ticks, key, measure.label, title)
+                yield Chart("Swept options", f"{measure.name}_by_{key}", title, caption, draw)
+
+    def _points(self, settings: list[Setting], key: str, measure: Measure) -> Series | None:
+        """At each value of the option, any other tuned option is chosen on validation data."""
+        points = []
+        for value, candidates in sorted(group(settings, lambda s: s.choices[key]).items()):
+            if found := summarise(measure.scores(self._layout.settle(candidates).chosen).values()):
+                points.append((value, found.mean, np.nan if found.std is None else found.std))
+        if not points:
+            return None
+        x, mean, std = np.array(points).T
+        return Series(x, scale(measure.metric) * mean, scale(measure.metric) * std)
+
+    def _times(self) -> Iterator[Chart]:
+        for column in self._layout.columns:
+            times = []
+            for row, setting in self._chosen(column).items():
+                if runs := [record.time for record in setting.finished if record.time]:
+                    mean = {k: statistics.fmean(run.get(k, 0) for run in runs) for k in runs[0]}
+                    times.append((self._layout.row_label(row), mean))
+            if times:
+                title = self._layout.labels.of(column)
+                caption = f"Where the first rank's time went; mean over seeds.{_cut(times)}"
+                draw = partial(plots.time_breakdown, times[:_MOST_LINES], title)
+                yield Chart("Cost and data", "time", title, caption, draw)
+
+    def _classes(self) -> Iterator[Chart]:
+        """One for each way of dealing the data, from its lowest seed."""
+        layout = self._layout
+
+        def dealing(setting: Setting) -> Place:
+            return tuple(
+                i for i in setting.choices.items() if i[0].startswith(("partition.", "source."))
+            )
+
+        for place, settings in group(layout.settings, dealing).items():
+            known = [r for s in settings for r in s.records if r.facts.get("class_counts")]
+            if not known:
+                continue
+            record = min(known, key=lambda record: record.seed)
+            counts, clients = np.array(record.facts["class_counts"]), record.facts["clients"]
+            title = layout.labels.of(pair for pair in place if pair[1] is not None)
+            some = f", for the first {len(counts)} of {clients:,}" if len(counts) < clients else ""
+            caption = f"Classes by client under seed {record.seed}{some}. White is none."
+            draw = partial(plots.classes_by_client, counts, record.facts["classes"], title)
+            yield Chart("Cost and data", "classes", title, caption, draw)
+
+
+def _is_about(name: str, metrics: Sequence[str], others: set[str]) -> bool:
+    """`test_accuracy` is about accuracy, and `test_balanced_accuracy` is not."""
+    stem = name.removesuffix("_mean").removesuffix("_worst")
+    ends = [metric for metric in (*metrics, *others) if stem.endswith(f"_{metric}")]
+    return bool(ends) and max(ends, key=len) in metrics and "_validation_" not in name
+
+
+def _axis(name: str) -> str:
+    words = name.replace("_", " ").replace("probe.", "probe ")
+    return with_unit(f"source {words}" if name.startswith(_SCORES[:2]) else words, name)
+
+
+def _cut(lines: Sequence[object]) -> str:
+    return f" The first {_MOST_LINES} of {len(lines)} rows." if len(lines) > _MOST_LINES else ""

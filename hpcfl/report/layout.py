@@ -1,0 +1,208 @@
+"""Arrange settings in rows and columns, and settle the one that each cell shows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hpcfl.errors import InputError
+from hpcfl.options import suggest
+from hpcfl.report.records import is_number
+from hpcfl.report.settings import METHOD, Labels, Setting, group
+from hpcfl.report.statistics import Criterion, choose, find_criterion
+
+_PROBLEM = ("source.", "target.", "targets.", "task.")
+"""Scores on different problems are never compared."""
+_CONDITIONS = (
+    *_PROBLEM,
+    *("partition.", "model.", "input.", "rounds", "server.participation", "server.dropout"),
+    *("client.epochs", "client.steps", "client.batch_size", "finetune.mode", "finetune.shots"),
+    "engine.",
+)
+_TUNABLE = (
+    *("algorithm.", "loss.", "finetune.", "server.lr", "server.momentum", "server.beta"),
+    *("server.epsilon", "client.lr", "client.momentum", "client.weight_decay", "client.decay"),
+    "client.clip_norm",
+)
+
+Place = tuple[tuple[str, Any], ...]
+"""A row or a column: the options that make it, with their values."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    candidates: list[Setting]
+    criterion: Criterion | None
+    """What chose between the candidates, if there was a choice."""
+    chosen: Setting
+
+
+class Layout:
+    """Methods are rows, conditions are columns, and tuned options are chosen within a cell."""
+
+    def __init__(
+        self,
+        settings: Sequence[Setting],
+        rows: Sequence[str] = (),
+        columns: Sequence[str] = (),
+        tune: Sequence[str] | None = None,
+        metric: str | None = None,
+    ) -> None:
+        found = dict.fromkeys(key for setting in settings for key in setting.choices)
+        self.keys = [
+            *(key for key in METHOD if key in found),
+            *(k for k in found if k not in METHOD),
+        ]
+        self.settings = _in_order(settings, self.keys)
+        self.labels, self._metric = Labels(settings), metric
+        self.notes: list[str] = []
+        self._check({"--rows": rows, "--columns": columns, "--tune": tune or ()})
+
+        free = [key for key in self.keys if key not in (*rows, *columns, *(tune or ()))]
+        conditions = [key for key in free if self._is_condition(key)]
+        tunable = [key for key in free if key not in conditions and self._is_tunable(key)]
+        self.column_keys = self._telling(columns, conditions)
+        named = (*rows, *(key for key in free if key not in (*conditions, *tunable)))
+        self._set_rows(named, rows)
+
+        contested = self._varying_in_a_cell(tunable)
+        if tune is not None:
+            self._set_rows((*named, *contested), rows)
+        elif self._lacks_validation():
+            blind = [key for key in contested if key.startswith("finetune.")]
+            self._set_rows((*named, *blind), rows)
+            if self._lacks_validation():
+                blind = contested
+                self._set_rows((*named, *blind), rows)
+            self.notes.append(
+                f"There is no validation score to choose {', '.join(blind)} by, so each value has "
+                "its own row. Picking the best of them would tune on test data; set "
+                "target.validation or source.validation to a share such as 0.1."
+            )
+        if self._lacks_validation():
+            raise InputError(
+                f"--tune {','.join(tune or ())}: these runs have no validation score to choose by, "
+                "and test data never chooses; run them with target.validation or source.validation "
+                "set to a share such as 0.1, or leave out --tune"
+            )
+        self.tuned = self._varying_in_a_cell(self.keys)
+        self.untuned = [key for key in contested if key not in self.tuned]
+        """Options that could be tuned, and have a row for each value instead."""
+        self.cells = {place: self.settle(members) for place, members in self._members().items()}
+        self.rows = list(dict.fromkeys(row for row, _ in self.cells))
+        by_column = _in_order(self.settings, self.column_keys)
+        self.columns = list(dict.fromkeys(map(self.column_of, by_column)))
+        self._variants = {self.row_of(setting) for setting in settings if setting.is_variant}
+
+    def row_of(self, setting: Setting) -> Place:
+        return self._rows[setting]
+
+    def column_of(self, setting: Setting) -> Place:
+        return tuple((k, setting.choices[k]) for k in self.column_keys if k in setting.choices)
+
+    def settle(self, candidates: list[Setting]) -> Cell:
+        criterion = find_criterion(candidates, self._metric) if len(candidates) > 1 else None
+        return Cell(candidates, criterion, choose(candidates, criterion))
+
+    def row_label(self, row: Place) -> str:
+        is_variant = any(set(row) <= set(variant) for variant in self._variants)
+        return (self.labels.of(row) or "all runs") + (" (variant)" if is_variant else "")
+
+    def baseline(self, name: str | None) -> Place:
+        """The row of that name. By default the first, which is FedAvg where it ran."""
+        if name is None:
+            plain = (
+                row
+                for (row, _), cell in self.cells.items()
+                if cell.chosen.options.get("algorithm.name") == "fedavg"
+            )
+            return next(plain, self.rows[0])
+        for row in self.rows:
+            if name in (self.row_label(row), self.labels.of(row)):
+                return row
+        quoted = [f'"{self.row_label(row)}"' for row in self.rows]
+        raise InputError(f"--baseline: no row is called {name!r}; {suggest(name, quoted)}")
+
+    def _check(self, flags: dict[str, Sequence[str]]) -> None:
+        known, seen = {key for setting in self.settings for key in setting.options}, set()
+        for flag, keys in flags.items():
+            for key in keys:
+                if key == "seed":
+                    raise InputError(f"{flag} seed: seeds are always averaged; leave it out")
+                if key not in known:
+                    hint = suggest(key, self.keys) if self.keys else "only the seed varies"
+                    raise InputError(f"{flag} {key}: these runs have no such option; {hint}")
+                if key in seen:
+                    raise InputError(f"{flag} {key}: it is named twice; give it one place")
+                if flag == "--tune" and key.startswith((*_PROBLEM, "partition.seed")):
+                    raise InputError(f"--tune {key}: it sets the problem; put it in --columns")
+                seen.add(key)
+
+    def _is_condition(self, key: str) -> bool:
+        """A condition that each method has only one value of is part of the method."""
+        if not key.startswith(_CONDITIONS):
+            return False
+        methods = group(self.settings, lambda s: tuple(map(s.options.get, METHOD))).values()
+        return key.startswith(_PROBLEM) or any(_varies(key, method) for method in methods)
+
+    def _is_tunable(self, key: str) -> bool:
+        values = {setting.choices.get(key) for setting in self.settings} - {None}
+        return key.startswith(_TUNABLE) and all(map(is_number, values))
+
+    def _telling(self, given: Sequence[str], others: Sequence[str]) -> list[str]:
+        """The given keys, and each other one that splits the columns further."""
+
+        def count(keys: Sequence[str]) -> int:
+            return len({tuple(map(setting.choices.get, keys)) for setting in self.settings})
+
+        keys = list(given)
+        for key in sorted(others, key=lambda key: not key.endswith((".dataset", ".name"))):
+            if count([*keys, key]) > count(keys):
+                keys.append(key)
+        return keys
+
+    def _set_rows(self, keys: Sequence[str], given: Sequence[str]) -> None:
+        """An arm's name stands for every option that all its runs share."""
+        self._rows: dict[Setting, Place] = {}
+        keys = [*(key for key in METHOD if key not in self.keys), *keys]
+        keys = sorted(dict.fromkeys(keys), key=lambda key: (key != "arm", key not in METHOD))
+        for arm, members in group(self.settings, lambda s: s.options.get("arm")).items():
+            own = [k for k in keys if not arm or k in ("arm", *given) or _varies(k, members)]
+            for setting in members:
+                values = setting.choices | {key: setting.options.get(key) for key in METHOD}
+                self._rows[setting] = tuple(
+                    (k, values[k]) for k in own if values.get(k) is not None
+                )
+
+    def _members(self) -> dict[tuple[Place, Place], list[Setting]]:
+        return group(self.settings, lambda s: (self.row_of(s), self.column_of(s)))
+
+    def _varying_in_a_cell(self, keys: Sequence[str]) -> list[str]:
+        cells = self._members().values()
+        return [key for key in keys if any(_varies(key, members) for members in cells)]
+
+    def _lacks_validation(self) -> bool:
+        return any(
+            len(members) > 1
+            and any(setting.finished for setting in members)
+            and find_criterion(members, self._metric) is None
+            for members in self._members().values()
+        )
+
+
+def _varies(key: str, settings: Iterable[Setting]) -> bool:
+    return len({setting.options.get(key) for setting in settings}) > 1
+
+
+def _in_order(settings: Sequence[Setting], keys: Sequence[str]) -> list[Setting]:
+    """Numbers rise. Names come in the order of the runs, after the plain choice."""
+    first: dict[tuple[str, Any], int] = {}
+    for setting in settings:
+        for item in setting.options.items():
+            first.setdefault(item, len(first))
+
+    def rank(key: str, value: Any) -> tuple[int, float]:
+        if value is None or (key != "arm" and value in ("fedavg", "none")):
+            return 0, 0
+        return (1, value) if is_number(value) else (2, first[key, value])
+
+    return sorted(settings, key=lambda s: [rank(key, s.options.get(key)) for key in keys])

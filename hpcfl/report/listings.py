@@ -1,0 +1,93 @@
+"""The tables that account for every setting and every run."""
+
+from collections.abc import Sequence
+
+from hpcfl.report.layout import Layout
+from hpcfl.report.measures import Measure
+from hpcfl.report.records import Record
+from hpcfl.report.results import NOTHING, VARIANT, Numbers, summary_fields
+from hpcfl.report.settings import Setting, group
+from hpcfl.report.statistics import summarise
+from hpcfl.report.table import Entry, Table
+
+_LONGEST_REMARK = 400
+
+
+def settings_table(layout: Layout, measure: Measure | None, chosen_only: bool) -> Table | None:
+    """The options that the rows and columns do not show, with the scores that chose among them."""
+    records, lines = [], []
+    for (row, column), cell in layout.cells.items():
+        validations = {
+            setting: summarise(cell.criterion.scores(setting).values()) if cell.criterion else None
+            for setting in cell.candidates
+        }
+        for setting in [cell.chosen] if chosen_only else cell.candidates:
+            hidden = _unshown(setting, {key for key, _ in (*row, *column)})
+            if chosen_only and not hidden:
+                continue
+            chosen = cell.criterion is not None and setting is cell.chosen
+            line = [Entry(layout.row_label(row))]
+            if layout.column_keys:
+                line.append(Entry(layout.labels.of(column)))
+            words = layout.labels.of(hidden) or NOTHING.text
+            mark = f"best of {len(cell.candidates)}" if chosen else ""
+            line.append(Entry(words, mark, chosen and not chosen_only))
+            validation = validations[setting]
+            if layout.tuned:
+                metric = cell.criterion.metric if cell.criterion else ""
+                numbers = Numbers(metric, [s.mean for s in validations.values() if s])
+                line.append(numbers.score(validation, setting))
+            test = summarise(measure.scores(setting).values()) if measure else None
+            if measure and not chosen_only:
+                line.append(
+                    Numbers(measure.metric, [test.mean] if test else []).score(test, setting)
+                )
+            lines.append(line)
+            records.append(
+                {"method": line[0].text}
+                | {key: setting.options.get(key) for key in layout.keys}
+                | {"chosen": setting is cell.chosen, "chosen_on": str(cell.criterion or "")}
+                | summary_fields(validation, "validation_")
+                | summary_fields(test)
+            )
+    if not (lines if chosen_only else layout.tuned):
+        return None
+    header = ["Method", *["Condition"] * bool(layout.column_keys), "Options"]
+    header += ["Validation"] * bool(layout.tuned)
+    header += [measure.label] if measure and not chosen_only else []
+    title = "The setting behind each result" if chosen_only else "Every setting that was tried"
+    notes = [VARIANT] if any(setting.is_variant for setting in layout.settings) else []
+    return Table(title, records, notes, header, [lines])
+
+
+def _unshown(setting: Setting, shown: set[str]) -> list[tuple[str, object]]:
+    return [(k, v) for k, v in setting.choices.items() if k not in shown and v is not None]
+
+
+def runs_table(records: Sequence[Record], measures: Sequence[Measure], title: str) -> Table:
+    rows, lines = [], []
+    for record in records:
+        rounds = max((int(rounds[-1]) for rounds, _ in record.curves.values()), default=0)
+        seed = record.seed if record.config else None
+        rows.append(
+            {"run": record.name, "arm": record.arm, "seed": seed, "status": record.status}
+            | {"rounds": rounds, "error": record.error, "warnings": " ".join(record.warnings)}
+            | {measure.name: record.score(measure.key, measure.target) for measure in measures}
+        )
+        texts = (record.name, record.status, str(rounds), _clipped(record.error))
+        lines.append([Entry(text) if text else NOTHING for text in texts])
+    return Table(title, rows, [], ["Run", "Status", "Rounds", "Reason"], [lines])
+
+
+def warnings_table(records: Sequence[Record]) -> Table | None:
+    given = [(text, record.name) for record in records for text in dict.fromkeys(record.warnings)]
+    lines = []
+    for text, pairs in group(given, lambda pair: pair[0]).items():
+        more = f"and {len(pairs) - 1} more" if len(pairs) > 1 else ""
+        lines.append([Entry(pairs[0][1], more), Entry(_clipped(text))])
+    rows = [{"run": name, "warning": text} for text, name in given]
+    return Table("Warnings", rows, [], ["Run", "Warning"], [lines]) if given else None
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST_REMARK else text[:_LONGEST_REMARK] + "..."

@@ -1,0 +1,195 @@
+"""The table of one measure: means over seeds, the untrained floor, and paired differences."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from hpcfl.report.layout import Cell, Layout, Place
+from hpcfl.report.measures import Measure, scale
+from hpcfl.report.settings import Setting, count_statuses
+from hpcfl.report.statistics import Summary, paired, summarise
+from hpcfl.report.table import Entry, Table
+
+VARIANT = (
+    'FedGTST with guide = "standard", marked (variant), is a variant made for hpcfl. '
+    "It is not the rule of the FedGTST paper."
+)
+NOTHING = Entry("\N{EN DASH}")
+_MINUS = "\N{MINUS SIGN}"
+_FLOOR = "untrained features"
+_SHAPES_THE_FLOOR = ("finetune.", "model.", "input.", "target", "task.", "engine.precision")
+
+
+class Numbers:
+    """Writes a metric's values with one number of decimals, so that they line up."""
+
+    def __init__(self, metric: str, means: Sequence[float]) -> None:
+        self._scale, sizes = scale(metric), sorted(abs(mean) for mean in means if mean)
+        digits = math.floor(math.log10(sizes[0])) if sizes else 0
+        self._decimals = 1 if self._scale == 100 else max(0, 2 - min(digits, 2), 3 - digits)
+
+    def one(self, value: float, sign: str = "") -> str:
+        value *= self._scale
+        plain = abs(value) < 1e7 and self._decimals <= 8
+        style = f".{self._decimals}f" if plain else ".3e"
+        if value and not float(format(value, style)):  # Rounding must not hide a sign or a spread.
+            style = ".1g"
+        return format(value + 0.0, sign + style).replace("-", _MINUS)
+
+    def mean(self, summary: Summary) -> str:
+        spread = "" if summary.std is None else f" ± {self.one(summary.std)}"
+        return self.one(summary.mean) + spread
+
+    def difference(self, summary: Summary | None) -> Entry:
+        if summary is None:
+            return NOTHING
+        ends = ", ".join(self.one(end, "+") for end in summary.interval or ())
+        return Entry(self.one(summary.mean, "+") + (ends and f" [{ends}]"), str(summary.seeds))
+
+    def score(self, summary: Summary | None, setting: Setting, best: bool = False) -> Entry:
+        """With the count of the setting's runs that are not in the mean."""
+        absent = [count_statuses(r for r in setting.records if not r.finished)]
+        if summary is None:
+            return Entry(NOTHING.text, absent[0])
+        if unscored := len(setting.finished) - summary.seeds:
+            absent.append(f"{unscored} without a score")
+        return Entry(
+            self.mean(summary), "; ".join(filter(None, [str(summary.seeds), *absent])), best
+        )
+
+
+def results_table(layout: Layout, measure: Measure, baseline: Place) -> Table:
+    scores = {place: measure.scores(cell.chosen) for place, cell in layout.cells.items()}
+    means = {place: summarise(found.values()) for place, found in scores.items()}
+    gains = {
+        (row, column): paired(found, scores.get((baseline, column), {}))
+        for (row, column), found in scores.items()
+        if row != baseline
+    }
+    floors = _floors(layout, measure)
+    numbers = Numbers(measure.metric, [summary.mean for summary in means.values() if summary])
+    columns, label = layout.columns, layout.row_label
+    best = {column: _best(layout, means, column, measure.higher) for column in columns}
+
+    def entry(row: Place, column: Place) -> Entry:
+        if (row, column) not in layout.cells:
+            return NOTHING
+        summary = means[row, column]
+        is_best = summary is not None and summary.mean == best[column]
+        return numbers.score(summary, layout.cells[row, column].chosen, is_best)
+
+    header = ["Method", *(layout.labels.of(column) or "Mean ± s.d. (seeds)" for column in columns)]
+    methods = [[Entry(label(row)), *(entry(row, c) for c in columns)] for row in layout.rows]
+    untrained = [
+        [
+            Entry(name),
+            *(
+                Entry(numbers.mean(s), str(s.seeds)) if s else NOTHING
+                for s in map(found.get, columns)
+            ),
+        ]
+        for name, found in floors.items()
+    ]
+    differences = []
+    compares = any(gains.values())
+    if compares and len(columns) == 1:
+        header.append(f"Difference from {label(baseline)}")
+        for row, line in zip(layout.rows, methods, strict=True):
+            line.append(numbers.difference(gains.get((row, columns[0]))))
+        for line in untrained:
+            line.append(NOTHING)
+    elif compares:
+        differences = [
+            [
+                Entry(f"{label(row)} {_MINUS} {label(baseline)}"),
+                *(numbers.difference(gains.get((row, column))) for column in columns),
+            ]
+            for row in layout.rows
+            if row != baseline
+        ]
+
+    records = [
+        _record(layout, place, means[place], label(baseline), gains.get(place))
+        for place in layout.cells
+    ]
+    records += [
+        {"method": name, **dict(column), **summary_fields(summary)}
+        for name, found in floors.items()
+        for column, summary in found.items()
+    ]
+    blocks = [block for block in (methods, untrained, differences) if block]
+    return Table(measure.label, records, _notes(layout, compares, bool(floors)), header, blocks)
+
+
+def summary_fields(summary: Summary | None, prefix: str = "") -> dict[str, Any]:
+    mean, std, seeds = (summary.mean, summary.std, summary.seeds) if summary else (None, None, 0)
+    return {f"{prefix}mean": mean, f"{prefix}std": std, f"{prefix}seeds": seeds}
+
+
+def _best(
+    layout: Layout, means: dict[tuple[Place, Place], Summary | None], column: Place, higher: bool
+) -> float | None:
+    """Nothing is marked where marking would pick a setting by its test score."""
+    rivals = [summary.mean for row in layout.rows if (summary := means.get((row, column)))]
+    return (max if higher else min)(rivals) if len(rivals) > 1 and not layout.untuned else None
+
+
+def _record(
+    layout: Layout,
+    place: tuple[Place, Place],
+    summary: Summary | None,
+    baseline: str,
+    gain: Summary | None,
+) -> dict[str, Any]:
+    cell = layout.cells[place]
+    low, high = (gain and gain.interval) or (None, None)
+    return {
+        "method": layout.row_label(place[0]),
+        **{key: cell.chosen.options.get(key) for key in layout.keys},
+        **summary_fields(summary),
+        "left_out": count_statuses(r for r in cell.chosen.records if not r.finished),
+        "chosen_on": str(cell.criterion or ""),
+        "baseline": baseline,
+        "difference": gain and gain.mean,
+        "difference_low": low,
+        "difference_high": high,
+        "pairs": gain.seeds if gain else 0,
+    }
+
+
+def _floors(layout: Layout, measure: Measure) -> dict[str, dict[Place, Summary]]:
+    """One row if the methods share their floor, in which each seed counts once; else one each."""
+
+    def shape(cell: Cell) -> frozenset[tuple[str, Any]]:
+        return frozenset(
+            i for i in cell.chosen.options.items() if i[0].startswith(_SHAPES_THE_FLOOR)
+        )
+
+    cells = {place: cell for place, cell in layout.cells.items() if measure.floor(cell.chosen)}
+    shapes = {(column, shape(cell)) for (_, column), cell in cells.items()}
+    shared = len(shapes) == len({column for _, column in cells})
+    scores: dict[str, dict[Place, dict[int, float]]] = {}
+    for (row, column), cell in cells.items():
+        name = _FLOOR if shared else f"{_FLOOR}, as for {layout.row_label(row)}"
+        seeds = scores.setdefault(name, {})
+        seeds[column] = measure.floor(cell.chosen) | seeds.get(column, {})
+    return {
+        name: {c: summary for c, seeds in found.items() if (summary := summarise(seeds.values()))}
+        for name, found in scores.items()
+    }
+
+
+def _notes(layout: Layout, compares: bool, has_floor: bool) -> list[str]:
+    notes = ["Test data; mean ± standard deviation (number of seeds)."]
+    if compares:
+        notes.append("Differences are paired by seed, with a 95% confidence interval.")
+    if has_floor:
+        notes.append("Untrained features: the same fine-tuning, without pretraining.")
+    if criteria := dict.fromkeys(str(c.criterion) for c in layout.cells.values() if c.criterion):
+        notes.append(f"Tuned on {' or '.join(criteria)}: {', '.join(layout.tuned)}.")
+        contested = (s for cell in layout.cells.values() if cell.criterion for s in cell.candidates)
+        if any(r.status not in ("finished", "diverged") for s in contested for r in s.records):
+            notes.append("Some runs of the tuning have not finished, so the choice may change.")
+    if any(setting.is_variant for setting in layout.settings):
+        notes.append(VARIANT)
+    return notes

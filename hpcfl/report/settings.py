@@ -1,0 +1,184 @@
+"""Which options were chosen to vary, and so which runs are seeds of one setting."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from hpcfl.config.layers import NAMED_TABLES, leaves
+from hpcfl.report.records import Record, is_number
+
+METHOD = ("arm", "algorithm.name")
+_NO_EFFECT = ("checkpoint.", "tensorboard.")
+_OF_THE_MACHINE = ("engine.threads", "engine.stack_size", "engine.device")
+
+Options = dict[str, Any]
+"""By dotted key. Every value is hashable."""
+
+
+@dataclass(eq=False)
+class Setting:
+    """Runs that differ in their seed alone."""
+
+    options: Options
+    choices: Options
+    """The options that differ between the report's runs. None stands for unset."""
+    records: list[Record]
+
+    def scores(self, key: str, target: str | None = None) -> dict[int, float]:
+        """By seed, from the finished runs."""
+        found = {record.seed: record.score(key, target) for record in self.records}
+        return {seed: score for seed, score in found.items() if score is not None}
+
+    @property
+    def finished(self) -> list[Record]:
+        return [record for record in self.records if record.finished]
+
+    @property
+    def is_variant(self) -> bool:
+        """Whether it is FedGTST under a rule that is not the paper's."""
+        name, guide = self.options.get("algorithm.name"), self.options.get("algorithm.guide")
+        return (name, guide) == ("fedgtst", "standard")
+
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def find_settings(records: Sequence[Record]) -> list[Setting]:
+    """A second run of one setting and seed is marked `duplicate`, and joins none."""
+    swept = {key for record in records for key in record.asked}
+    options = {r: _options(r, swept) for r in records if r.config or r.asked or r.arm}
+    _settle_partition_seeds(options)
+    _add_contents(options)
+    groups = list(group(options, lambda record: frozenset(options[record].items())).values())
+    tables = [options[members[0]] for members in groups]
+    return [
+        Setting(table, choices, _one_for_each_seed(members))
+        for table, choices, members in zip(tables, _choices(tables), groups, strict=True)
+    ]
+
+
+def _options(record: Record, swept: set[str]) -> Options:
+    options: Options = {"arm": record.arm} if record.arm else {}
+    for key, value in leaves(record.config):
+        incidental = key in _OF_THE_MACHINE or re.fullmatch(
+            r"(source|target|targets\..*)\.root", key
+        )
+        if key != "seed" and not key.startswith(_NO_EFFECT) and (key in swept or not incidental):
+            options[key] = value if isinstance(value, str | int | float) else _spelt(value)
+    follows = options.get("client.horizon") == options.get("rounds")
+    if options.get("client.schedule") != "cosine" or (follows and "client.horizon" not in swept):
+        options.pop("client.horizon", None)
+    return options
+
+
+def _spelt(value: Any) -> str:
+    """A list as text. A chain of parts reads `clip(norm=1) + topk(share=0.1)`."""
+    if not isinstance(value, list) or not all(isinstance(v, dict) and "name" in v for v in value):
+        return json.dumps(value, sort_keys=True, default=str, ensure_ascii=False)
+    parts = []
+    for part in value:
+        options = ", ".join(f"{k}={v!r}" for k, v in sorted(part.items()) if k != "name")
+        parts.append(f"{part['name']}({options})" if options else part["name"])
+    return " + ".join(parts) or "none"
+
+
+def _settle_partition_seeds(options: Mapping[Record, Options]) -> None:
+    """partition.seed is no choice where it only follows the seed."""
+    key = "partition.seed"
+    if len({table.get(key) for table in options.values()}) == 1:
+        return
+    for family in group(options, lambda r: _all_but(options[r], key)).values():
+        values = {record: options[record].get(key, "auto") for record in family}
+        fixed = {value for r, value in values.items() if value not in (r.seed, "auto")}
+        followers = [record for record in family if values[record] not in fixed]
+        if not fixed or len(followers) > 1:
+            for record in followers:
+                options[record][key] = "auto"
+
+
+def _add_contents(options: Mapping[Record, Options]) -> None:
+    """Runs with equal options are still other settings if their code or data differed."""
+    for family in group(options, lambda record: frozenset(options[record].items())).values():
+        contents = {record: _contents(record) for record in family}
+        for key in {key for found in contents.values() for key in found}:
+            if len({found[key] for found in contents.values() if key in found}) > 1:
+                for record in family:
+                    options[record][key] = contents[record].get(key)
+
+
+def _contents(record: Record) -> dict[str, str]:
+    code, data = record.facts.get("code", {}), record.facts.get("data", {})
+    # The source's hash covers its partition, and so changes with the seed.
+    contents = {f"{place}.content": data[place] for place in data if place != "source"}
+    contents |= {f"code.{PurePath(name).name}": digest for name, digest in code.items()}
+    return {key: digest[:8] for key, digest in contents.items()}
+
+
+def _all_but(table: Options, key: str) -> frozenset[tuple[str, Any]]:
+    return frozenset(item for item in table.items() if item[0] != key)
+
+
+def _choices(tables: Sequence[Options]) -> list[Options]:
+    """A part's own option varies only if it does so among the runs of that part."""
+    choices: list[Options] = [{} for _ in tables]
+    for key in dict.fromkeys(key for table in tables for key in table):
+        owners = [f"{name}.name" for name in NAMED_TABLES if key.startswith(f"{name}.")]
+        owner = owners[0] if owners and key not in owners else ""
+        for peers in group(enumerate(tables), lambda pair: pair[1].get(owner)).values():  # noqa: B023
+            if len({table.get(key) for _, table in peers}) > 1:
+                for index, table in peers:
+                    choices[index][key] = table.get(key)
+    return choices
+
+
+def _one_for_each_seed(records: Sequence[Record]) -> list[Record]:
+    kept = []
+    for _, same in sorted(group(records, lambda record: record.seed).items()):
+        first, *others = sorted(same, key=lambda record: not record.finished)
+        kept.append(first)
+        for other in others:
+            if other.finished:
+                other.status, other.error = "duplicate", f"the options and seed of {first.name}"
+    return kept
+
+
+def count_statuses(records: Iterable[Record]) -> str:
+    """Such as `5 finished, 1 diverged`."""
+    counts = Counter(record.status for record in records)
+    order = sorted(counts, key=lambda status: (status != "finished", status))
+    return ", ".join(f"{counts[status]} {status}" for status in order)
+
+
+class Labels:
+    """Short words for options. Values that differ never get the same words."""
+
+    def __init__(self, settings: Sequence[Setting]) -> None:
+        values = {v for setting in settings for v in setting.options.values() if isinstance(v, str)}
+        self._uses = Counter(PurePath(value).name for value in values)
+
+    def value(self, value: Any) -> str:
+        if isinstance(value, str):
+            name = PurePath(value).name
+            return name if value.startswith("/") and self._uses[name] == 1 else value
+        if is_number(value):
+            return repr(value).removesuffix(".0").replace("e-0", "e-")
+        return "unset" if value is None else str(value).lower()
+
+    def of(self, pairs: Iterable[tuple[str, Any]]) -> str:
+        words = []
+        for key, value in pairs:
+            short = re.sub(r"^(algorithm|partition)\.(?!seed$)|\.(name|dataset)$", "", key)
+            words.append(self.value(value) if key in METHOD else f"{short}={self.value(value)}")
+        return ", ".join(words)
