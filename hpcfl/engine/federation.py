@@ -16,6 +16,7 @@ from hpcfl.clock import Clock
 from hpcfl.engine.aggregation import aggregate
 from hpcfl.engine.client_states import ClientStates
 from hpcfl.engine.cohorts import Cohorts, place
+from hpcfl.engine.combining import Combined, Combiner
 from hpcfl.engine.nesting import flatten, settle, unflatten
 from hpcfl.engine.options import ServerOptions
 from hpcfl.engine.parts import expect, overrides, shape_of
@@ -23,7 +24,7 @@ from hpcfl.engine.rounds import Round, Workshop
 from hpcfl.engine.server import Server
 from hpcfl.engine.stack import Stack
 from hpcfl.engine.start import start
-from hpcfl.engine.tally import Combined, NotRepresentable, Slot, Tally, require_finite
+from hpcfl.engine.tally import NotRepresentable, Tally, require_finite
 from hpcfl.errors import DivergedError, HpcflError
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
@@ -52,7 +53,7 @@ class Federation:
         self.stopping = self.saving = False
         """Whether any rank wanted to in the last round. They are the same on all."""
         self._moments: dict[str, Vector] = {}
-        self._slots: dict[str, Slot] = {}
+        self._combiner = Combiner(world, shop.hardware, clock)
         self._streams = not overrides(shop.parts.aggregator, Aggregator, "combine")
         hooked = overrides(shop.parts.algorithm, Algorithm, "before_training", "after_training")
         self._only_mean = self._streams and not (hooked or shop.parts.transforms)
@@ -67,7 +68,7 @@ class Federation:
             cohort = self.cohorts.draw(number)
             if not len(cohort):
                 server.warn("in some rounds no client took part, and the model stayed as it was")
-                self._combine(Tally(hardware, self._slots), number)
+                self._combine(Tally(hardware.device), number, cohort)
                 return {"clients": 0, "bytes_up": 0, "bytes_down": 0}
             round, stacks, placement = self._plan(number, cohort)
             self._move_states(self.states.fetch, placement)
@@ -139,7 +140,7 @@ class Federation:
     ) -> Combined:
         """Work on this rank's stacks, one after another, and combine what all clients sent."""
         hardware = self.shop.hardware
-        tally, before = Tally(hardware, self._slots), self._marks()
+        tally, before = Tally(hardware.device), self._marks()
         try:
             for clients in stacks:
                 kept = self.states.read(clients, hardware.device)
@@ -152,7 +153,7 @@ class Federation:
                 "in a client's hook, which other ranks would not see; send it with stack.mean, "
                 "total or maximum, and change server.shared in after_round"
             )
-        combined = self._combine(tally, round.number)
+        combined = self._combine(tally, round.number, round.cohort)
         if server is not None:
             server.receive(combined.values, hardware)
             self.cohorts.remember(combined.scalars)
@@ -165,9 +166,9 @@ class Federation:
         tensors = (*self.weights.values(), *flatten("", vars(self.shared)).values())
         return [(id(tensor), getattr(tensor, "_version", 0)) for tensor in tensors]
 
-    def _combine(self, tally: Tally, number: int) -> Combined:
+    def _combine(self, tally: Tally, number: int, cohort: np.ndarray) -> Combined:
         flags = [self.wants_to_stop(), self.wants_to_save()]
-        combined = tally.combine(self._world, self._clock, number, flags)
+        combined = self._combiner.combine(tally, number, cohort, flags)
         self.stopping, self.saving = combined.flags
         return combined
 

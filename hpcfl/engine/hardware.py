@@ -25,13 +25,16 @@ class EngineOptions(Options):
     """The most clients that train in one kernel call. It changes the low bits."""
     threads: Count | Auto = "auto"
     """For each rank. `auto` is its share of the node's cores. It changes the low bits."""
+    cuda_graphs: bool = False
+    """Replay the steps of built-in algorithms as CUDA graphs. It pays with many steps a round."""
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
     dtype: torch.dtype
-    low_precision: torch.dtype | None
+    low_precision: torch.dtype | None = None
+    graphs: bool = False
 
     def describe(self) -> str:
         if self.device.type == "cuda":
@@ -80,7 +83,8 @@ def occupy(options: EngineOptions, world: World) -> Iterator[Hardware]:
         _keep_freed_memory()
         if device.type == "cuda":
             _make_repeatable(device, undo)
-        yield Hardware(device, dtype, torch.bfloat16 if options.precision == "bfloat16" else None)
+        low_precision = torch.bfloat16 if options.precision == "bfloat16" else None
+        yield Hardware(device, dtype, low_precision, options.cuda_graphs and device.type == "cuda")
 
 
 def choose_stack_size(values: int, cohort: int, ranks: int, hardware: Hardware) -> int:
@@ -98,7 +102,11 @@ def choose_stack_size(values: int, cohort: int, ranks: int, hardware: Hardware) 
 def _make_repeatable(device: torch.device, undo: contextlib.ExitStack) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     undo.enter_context(torch.cuda.device(device))
-    undo.enter_context(torch.backends.cudnn.flags(True, False, None, True, allow_tf32=False))
+    undo.enter_context(
+        torch.backends.cudnn.flags(
+            enabled=True, benchmark=False, deterministic=True, allow_tf32=False
+        )
+    )
     undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     torch.set_float32_matmul_precision("highest")
     if not torch.are_deterministic_algorithms_enabled():

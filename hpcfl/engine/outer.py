@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from hpcfl.algorithms.vector import Vector
 from hpcfl.engine.optimizers import Optimizer
 from hpcfl.engine.stacking.products import affine
 
@@ -63,16 +64,15 @@ class Factored(InPlace):
         return y if bias is None else y + bias[:, None]
 
 
-def step(
-    loss: Tensor, weights: Mapping[str, Tensor], layers: Mapping[str, InPlace], sgd: Optimizer
-) -> None:
-    """One step for all weights, of which `layers` stood in for some in computing the loss."""
-    others = {name: weight for name, weight in weights.items() if name not in layers}
-    sources = [*others.values(), *(layer.y for layer in layers.values())]
-    found = torch.autograd.grad(loss, sources, allow_unused=True)
-    gradients = [
-        torch.zeros_like(s) if g is None else g for s, g in zip(sources, found, strict=True)
-    ]
-    sgd.step(others, dict(zip(others, gradients, strict=False)))
-    for layer, dy in zip(layers.values(), gradients[len(others) :], strict=True):
-        layer.step(dy, sgd)
+def gradient(loss: Tensor, weights: Vector, layers: Mapping[str, InPlace]) -> Vector:
+    """Where a layer stood in for a weight, the result holds that layer's `dy`."""
+    sources = {**weights, **{name: layer.y for name, layer in layers.items()}}
+    found = torch.autograd.grad(loss.sum(), list(sources.values()), materialize_grads=True)
+    return Vector(dict(zip(sources, found, strict=True)))
+
+
+def step(weights: Vector, gradient: Vector, layers: Mapping[str, InPlace], sgd: Optimizer) -> None:
+    """One step for all weights. Without `layers`, the optimiser may be of any kind."""
+    sgd.step(weights, {name: part for name, part in gradient.items() if name not in layers})
+    for name, layer in layers.items():
+        layer.step(gradient[name], sgd)

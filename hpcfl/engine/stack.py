@@ -19,6 +19,7 @@ from hpcfl.algorithms.vector import Vector, copied
 from hpcfl.algorithms.views import Batch, Value
 from hpcfl.engine import outer
 from hpcfl.engine.feed import Schedule, step_counts
+from hpcfl.engine.graphs import Replay
 from hpcfl.engine.nesting import flatten, unflatten
 from hpcfl.engine.optimizers import Optimizer
 from hpcfl.engine.options import nearest
@@ -186,28 +187,20 @@ class Stack:
         optimizer = Optimizer(options.optimizer, self.lr, options.momentum, options.weight_decay)
         schedule = shop.feed.training(self.clients, options, shop.seed, self.round)
         self._choose_stand_ins(algorithm, schedule, only_for_mean)
-        losses, active, weights = (
-            torch.zeros_like(self.train_loss),
-            self,
-            self.weights,
-        )  # Made here, before any view.
+        self._weights = self.weights  # They must exist before views of them are taken.
+        losses, active, replay = torch.zeros_like(self.train_loss), self, Replay()
+        # A graph repeats kernels, not Python, and only our own methods are known to need none.
+        graphs = shop.hardware.graphs and type(algorithm).__module__.startswith("hpcfl.")
+        graphs &= shop.runner.obstacle is None
         with self.keyed("steps"):
             for batch in shop.feed.batches(schedule):
                 if len(batch.counts) < len(active.clients):
                     self._adopt_own(active)
                     active = self._first(len(batch.counts))
-                active._step_losses, weights = [], active.weights
-                with torch.enable_grad():
-                    if self._stand_ins:
-                        loss = active.criterion(batch).sum()
-                    else:
-                        gradient = active._step_gradient(algorithm, batch)
-                if self._stand_ins:
-                    outer.step(loss, weights, self._stand_ins, optimizer)
-                else:
-                    optimizer.step(weights, gradient)
-                if active._step_losses:  # The first is the criterion, before any penalty.
-                    losses[: len(batch.counts)].addcmul_(active._step_losses[0], batch.counts)
+                step = functools.partial(active._differentiate, algorithm)
+                gradient, loss = replay(step, batch) if graphs else step(batch)
+                outer.step(active.weights, gradient, self._stand_ins, optimizer)
+                losses[: len(loss)].addcmul_(loss, batch.counts)
         self._adopt_own(active)
         self.train_loss = losses / self._put(schedule.counts.sum(0))
         self._update, self._stand_ins = None, {}
@@ -218,7 +211,7 @@ class Stack:
         options, linear_rows = self._shop.client, self._shop.runner.linear_rows
         plain = options.optimizer == "sgd" and not (options.momentum or options.clip_norm)
         custom = overrides(algorithm, Algorithm, "loss", "gradient")
-        if custom or not plain or self._shop.hardware.low_precision:
+        if custom or not plain or self._shop.hardware.low_precision or self._shop.hardware.graphs:
             return
         if only_for_mean and len(self.clients) > 1 and not options.weight_decay:
             samples = int(schedule.counts.max(1).sum())
@@ -233,13 +226,19 @@ class Stack:
             for name in linear_rows
         }
 
-    def _step_gradient(self, algorithm: Algorithm, batch: Batch) -> Vector:
-        gradient = algorithm.gradient(self, batch)
-        expect(gradient, shape_of(self.weights), algorithm, "gradient", "a Vector like the weights")
+    @torch.enable_grad()
+    def _differentiate(self, algorithm: Algorithm, batch: Batch) -> tuple[Vector, Tensor]:
+        """A step's gradient, and its criterion before any penalty."""
+        self._step_losses = []
+        if self._stand_ins:
+            gradient = outer.gradient(self.criterion(batch), self.weights, self._stand_ins)
+        else:
+            gradient, shapes = algorithm.gradient(self, batch), shape_of(self.weights)
+            expect(gradient, shapes, algorithm, "gradient", "a Vector like the weights")
+            gradient = gradient.map(Tensor.detach)
         if limit := self._shop.client.clip_norm:
-            with torch.no_grad():
-                return gradient * (limit / gradient.norm().clamp(min=limit))
-        return gradient
+            gradient = gradient * (limit / gradient.norm().clamp(min=limit))
+        return gradient, (self._step_losses or [torch.zeros_like(batch.counts)])[0]
 
     def take_update(self) -> Vector:
         """The update to send. Unless a method has asked for it, it takes the weights' memory."""
@@ -347,7 +346,7 @@ class Stack:
                     f"{type(self._shop.parts.algorithm).__name__}: stack.{how}({name!r}) needs a "
                     f"row for each of {len(self.clients)} clients, but got {shape_of(tensor)}"
                 )
-            self._tally.sent_bytes += tensor.numel() * tensor.element_size()
+            self._tally.count_bytes(tensor.numel() * tensor.element_size())
         return f"sent {name}"
 
     def _run(self, batch: Batch, features: list[Tensor] | None) -> Tensor:

@@ -53,7 +53,7 @@ class PlainRunner:
         set_mode(network, call.training)
         with ExitStack() as contexts:
             contexts.enter_context(one_value_rule(network))
-            # The fused attention and cuDNN's recurrent kernels have no second derivative.
+            # The fused attention kernels have no second derivative.
             contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
             if call.low_precision:
                 contexts.enter_context(torch.autocast(x.device.type, call.low_precision))

@@ -1,0 +1,29 @@
+"""hpcfl with its default settings, on one thread a rank."""
+
+import os
+import time
+
+from workloads import LR, STANDARD_SHARE, XI, Trial
+
+import hpcfl
+
+trial = Trial()
+workload = trial.workload
+options = {"xi": XI, "standard_share": STANDARD_SHARE} if workload.algorithm == "fedgtst" else {}
+run = hpcfl.run(
+    out=os.environ["BENCH_OUT"],
+    rounds=trial.rounds,
+    source={"dataset": trial.data},
+    partition={"scheme": "given"},
+    model=workload.model,
+    algorithm={"name": workload.algorithm, **options},
+    client={"lr": LR, "batch_size": workload.batch},
+    server={"participation": workload.cohort / workload.clients},
+    evaluate={"every": 0},
+    engine={"threads": 1, "device": "cpu"},
+)
+# The rounds are laid back from the end, so start-up includes the last evaluation and save.
+trial.marks = [time.time()]
+for row in reversed(run.metrics):
+    trial.marks.insert(0, trial.marks[0] - row["seconds"])
+trial.report(test_loss=run.result["source_loss"])

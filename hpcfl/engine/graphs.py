@@ -1,0 +1,56 @@
+"""Replay a step's forward and backward pass as one CUDA graph, while its shapes stay the same."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from hpcfl.algorithms.views import Batch
+
+T = TypeVar("T")
+
+_WARM_UP = 3
+"""Steps of one shape that run as usual first. Libraries set themselves up in them."""
+
+
+class Replay:
+    """For one stack's steps. A replay writes its results where the last one did."""
+
+    def __init__(self) -> None:
+        self._form: Any = None
+        self._seen = 0
+        self._captured: tuple[Batch, Callable[[], Any]] | None = None
+
+    def __call__(self, step: Callable[[Batch], T], batch: Batch) -> T:
+        form = batch.x.shape, batch.mask is None
+        if form != self._form:
+            self._form, self._seen, self._captured = form, 0, None
+        self._seen += 1
+        if self._seen <= _WARM_UP:
+            return step(batch)
+        if self._captured is None:
+            mask = None if batch.mask is None else batch.mask.clone()
+            fixed = Batch(
+                {k: v.clone() for k, v in batch.arrays.items()}, batch.counts.clone(), mask
+            )
+            self._captured = fixed, capture(lambda: step(fixed))
+        fixed, replay = self._captured
+        for name, array in batch.arrays.items():
+            fixed.arrays[name].copy_(array)
+        fixed.counts.copy_(batch.counts)
+        if fixed.mask is not None and batch.mask is not None:
+            fixed.mask.copy_(batch.mask)
+        return replay()
+
+
+def capture(work: Callable[[], T]) -> Callable[[], T]:
+    """Capturing records the kernels without running them."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay
