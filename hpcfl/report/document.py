@@ -78,9 +78,9 @@ class Report:
             self.notes.append("No run has finished, so there are no results yet.")
         if problems := [record for record in records if not record.finished]:
             problems.sort(key=lambda record: not record.error)
-            listings["problems"] = runs_table(problems, (), "Runs that are in no mean")
+            listings["problems"] = runs_table(problems, settings, (), "Runs that are in no mean")
         listings["warnings"] = warnings_table(records)
-        listings["runs"] = runs_table(records, measures, "Every run")
+        listings["runs"] = runs_table(records, settings, measures, "Every run")
 
         self._results = _named(results)
         self.tables = self._results | {name: table for name, table in listings.items() if table}

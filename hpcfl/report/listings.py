@@ -6,7 +6,7 @@ from hpcfl.report.layout import Layout
 from hpcfl.report.measures import Measure
 from hpcfl.report.records import Record
 from hpcfl.report.results import NOTHING, VARIANT, Numbers, summary_fields
-from hpcfl.report.settings import Setting, group
+from hpcfl.report.settings import Labels, Setting, group
 from hpcfl.report.statistics import summarise
 from hpcfl.report.table import Entry, Table
 
@@ -57,26 +57,33 @@ def settings_table(layout: Layout, measure: Measure | None, chosen_only: bool) -
     header += [measure.label] if measure and not chosen_only else []
     title = "The setting behind each result" if chosen_only else "Every setting that was tried"
     notes = [VARIANT] if any(setting.is_variant for setting in layout.settings) else []
-    return Table(title, records, notes, header, [lines])
+    return Table(title, records, notes, header, [lines], True)
 
 
 def _unshown(setting: Setting, shown: set[str]) -> list[tuple[str, object]]:
     return [(k, v) for k, v in setting.choices.items() if k not in shown and v is not None]
 
 
-def runs_table(records: Sequence[Record], measures: Sequence[Measure], title: str) -> Table:
-    rows, lines = [], []
+def runs_table(
+    records: Sequence[Record], settings: Sequence[Setting], measures: Sequence[Measure], title: str
+) -> Table:
+    choices = {record: setting.choices for setting in settings for record in setting.records}
+    labels, rows, lines = Labels(settings), [], []
     for record in records:
         rounds = max((int(rounds[-1]) for rounds, _ in record.curves.values()), default=0)
-        seed = record.seed if record.config else None
+        chosen = choices.get(record, {}) | ({"seed": record.seed} if record.config else {})
         rows.append(
-            {"run": record.name, "arm": record.arm, "seed": seed, "status": record.status}
-            | {"rounds": rounds, "error": record.error, "warnings": " ".join(record.warnings)}
+            {"run": record.name, **chosen, "status": record.status, "rounds_done": rounds}
             | {measure.name: record.score(measure.key, measure.target) for measure in measures}
+            | {"error": record.error, "warnings": " ".join(record.warnings)}
         )
-        texts = (record.name, record.status, str(rounds), _clipped(record.error))
-        lines.append([Entry(text) if text else NOTHING for text in texts])
-    return Table(title, rows, [], ["Run", "Status", "Rounds", "Reason"], [lines])
+        options = labels.of(pair for pair in chosen.items() if pair[1] is not None)
+        how_far = f"{rounds} round{'s' * (rounds != 1)}" if rounds else ""
+        line = [Entry(record.name), Entry(options), Entry(record.status, how_far)]
+        lines.append([*line, Entry(_clipped(record.error))])
+    width = 4 if any(record.error for record in records) else 3
+    header = ["Run", "Options", "Status", "Reason"][:width]
+    return Table(title, rows, [], header, [[line[:width] for line in lines]], True)
 
 
 def warnings_table(records: Sequence[Record]) -> Table | None:
@@ -86,7 +93,7 @@ def warnings_table(records: Sequence[Record]) -> Table | None:
         more = f"and {len(pairs) - 1} more" if len(pairs) > 1 else ""
         lines.append([Entry(pairs[0][1], more), Entry(_clipped(text))])
     rows = [{"run": name, "warning": text} for text, name in given]
-    return Table("Warnings", rows, [], ["Run", "Warning"], [lines]) if given else None
+    return Table("Warnings", rows, [], ["Run", "Warning"], [lines], True) if given else None
 
 
 def _clipped(text: str) -> str:

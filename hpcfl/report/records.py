@@ -1,5 +1,6 @@
 """Find the runs under a folder, and read what a report needs of each."""
 
+import contextlib
 import json
 import math
 import os
@@ -70,11 +71,8 @@ def gather(folder: Path) -> tuple[list[Record], list[str]]:
         if not (path / "sweep.json").is_file():
             records.append(_read(Record(_name(path, folder)), path))
             continue
-        listed, sweep = _listed(path / "sweep.json"), []
-        for entry in listed:
-            run = path / entry["folder"]
-            record = Record(_name(run, folder), entry.get("arm"), dict(leaves(entry["options"])))
-            sweep.append(_read(record, run))
+        listed = _listed(path / "sweep.json")
+        sweep = [_read_entry(entry, path / entry["folder"], folder) for entry in listed]
         _fill_in(sweep)
         records += sweep
         known = {path / entry["folder"] for entry in listed}
@@ -124,7 +122,7 @@ def _listed(path: Path) -> list[dict[str, Any]]:
         if sweep["format"] > _SWEEP_FORMAT:
             raise InputError(f"{path} was written by a newer hpcfl; upgrade to read it")
         return [
-            {"folder": Path(run["folder"]), "arm": run.get("arm"), "options": dict(run["options"])}
+            run | {"folder": Path(run["folder"]), "options": dict(run["options"])}
             for run in sweep["runs"]
         ]
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -132,6 +130,19 @@ def _listed(path: Path) -> list[dict[str, Any]]:
             f"{path} cannot be read ({type(error).__name__}: {error}); run the sweep's command "
             f"again, or report on {path.parent / 'runs'}"
         ) from None
+
+
+def _read_entry(entry: Mapping[str, Any], path: Path, top: Path) -> Record:
+    record = Record(_name(path, top), entry.get("arm"), dict(leaves(entry["options"])))
+    _read(record, path)
+    record.config = record.config or apply({}, list(entry.get("config", {}).items()))
+    if record.status in ("not started", "unfinished"):
+        # A run that was killed, or refused at its start, has only its sweep's word for it.
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            failure = json.loads((path / "failure.json").read_bytes())
+            if failure["job"] == entry.get("job"):
+                record.status, record.error = "failed", str(failure["error"])
+    return record
 
 
 def _read(record: Record, path: Path) -> Record:
@@ -184,7 +195,7 @@ def _time(path: Path, result: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _fill_in(sweep: list[Record]) -> None:
-    """Give each run without a config that of the most alike run, changed where they differ."""
+    """A run whose sweep keeps no config takes the most alike run's, changed where they differ."""
     started = [record for record in sweep if record.config]
     donors = list({(r.arm, _without_seed(r)): r for r in started}.values())
     resolved: dict[tuple[str, str], Any] = {}
@@ -205,8 +216,6 @@ def _fill_in(sweep: list[Record]) -> None:
         if any(key.removesuffix(".name") in ("algorithm", "model") for key in changes):
             changes = record.asked | changes  # Another name clears the options beside it.
         record.config = apply(donor.config, list(changes.items()))
-        if _without_seed(donor) == _without_seed(record):
-            record.facts = {key: donor.facts.get(key, {}) for key in ("code", "data")}
 
 
 def _without_seed(record: Record) -> str:

@@ -57,8 +57,7 @@ def group(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[I
 
 def find_settings(records: Sequence[Record]) -> list[Setting]:
     """A second run of one setting and seed is marked `duplicate`, and joins none."""
-    swept = {key for record in records for key in record.asked}
-    options = {r: _options(r, swept) for r in records if r.config or r.asked or r.arm}
+    options = {r: _options(r) for r in records if r.config or r.asked or r.arm}
     _settle_partition_seeds(options)
     _add_contents(options)
     groups = list(group(options, lambda record: frozenset(options[record].items())).values())
@@ -69,7 +68,8 @@ def find_settings(records: Sequence[Record]) -> list[Setting]:
     ]
 
 
-def _options(record: Record, swept: set[str]) -> Options:
+def _options(record: Record) -> Options:
+    swept = {key for key, value in record.asked.items() if value not in (None, "auto")}
     options: Options = {"arm": record.arm} if record.arm else {}
     for key, value in leaves(record.config):
         incidental = key in _OF_THE_MACHINE or re.fullmatch(
@@ -158,7 +158,7 @@ def count_statuses(records: Iterable[Record]) -> str:
     """Such as `5 finished, 1 diverged`."""
     counts = Counter(record.status for record in records)
     order = sorted(counts, key=lambda status: (status != "finished", status))
-    return ", ".join(f"{counts[status]} {status}" for status in order)
+    return ", ".join(f"{counts[status]:,} {status}" for status in order)
 
 
 class Labels:

@@ -13,6 +13,8 @@ from rich.text import Text
 from hpcfl.report.text import for_csv, for_latex, for_markdown, printable
 
 _ROWS_IN_A_FLOAT = 40
+_LATEX_WIDTH = 100
+"""In characters: about what fits across a page in LaTeX's small type."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Entry:
         return f" ({self.aside})" if self.aside else ""
 
 
+Blocks = list[list[list[Entry]]]
+"""Groups of rows, with a rule between them."""
+
+
 @dataclass(frozen=True)
 class Table:
     """`records` holds its numbers unrounded, with accuracies as fractions."""
@@ -37,8 +43,9 @@ class Table:
     records: list[dict[str, Any]] = field(repr=False)
     notes: list[str]
     _header: list[str] = field(repr=False)
-    _blocks: list[list[list[Entry]]] = field(repr=False)
-    """Groups of rows, with a rule between them."""
+    _blocks: Blocks = field(repr=False)
+    _is_prose: bool = field(default=False, repr=False)
+    """Whether its cells may wrap."""
 
     def csv(self) -> str:
         """The records."""
@@ -68,25 +75,56 @@ class Table:
 
     def latex(self) -> str:
         """A `table` that needs booktabs, or past 40 rows a `longtable`."""
-
-        def entry(e: Entry) -> str:
-            text = f"\\textbf{{{for_latex(e.text)}}}" if e.best else for_latex(e.text)
-            return text + (f" {{\\scriptsize ({for_latex(e.aside)})}}" if e.aside else "")
-
-        head = ["\\toprule", " & ".join(map(for_latex, self._header)) + " \\\\", "\\midrule"]
-        blocks = [[" & ".join(map(entry, row)) + " \\\\" for row in rows] for rows in self._blocks]
-        body = ["\n\\midrule\n".join(map("\n".join, blocks)), "\\bottomrule"]
+        parts = self._parts(_LATEX_WIDTH)
         caption = f"\\caption{{{for_latex(' '.join([f'{self.title}.', *self.notes]))}}}"
-        columns = f"{{{'l' * len(self._header)}}}"
-        if sum(map(len, blocks)) > _ROWS_IN_A_FLOAT:
-            lines = ["% Needs \\usepackage{booktabs,longtable}", f"\\begin{{longtable}}{columns}"]
-            lines += [caption + " \\\\", *head, "\\endfirsthead", *head, "\\endhead"]
-            lines += [*body, "\\end{longtable}"]
+        is_long = len(parts) * sum(map(len, self._blocks)) > _ROWS_IN_A_FLOAT
+        if is_long:
+            lines = [r"% Needs \usepackage{booktabs,longtable}", r"\begingroup\small"]
         else:
-            lines = ["% Needs \\usepackage{booktabs}", "\\begin{table}", "\\centering", caption]
-            lines += ["\\smallskip", f"\\begin{{tabular}}{columns}", *head, *body]
-            lines += ["\\end{tabular}", "\\end{table}"]
-        return "\n".join(lines) + "\n"
+            lines = [
+                r"% Needs \usepackage{booktabs}",
+                r"\begin{table}",
+                caption,
+                r"\centering\small",
+            ]
+        for number, (header, blocks) in enumerate(parts):
+            head = [r"\toprule", " & ".join(map(for_latex, header)) + r" \\", r"\midrule"]
+            groups = ("\n".join(map(_latex_row, block)) for block in blocks)
+            body = ["\n\\midrule\n".join(groups), r"\bottomrule"]
+            columns = self._latex_columns(header, blocks)
+            if is_long:
+                lines += [rf"\begin{{longtable}}{columns}", *[caption + r" \\"] * (number == 0)]
+                lines += [*head, r"\endfirsthead", *head, r"\endhead", *body, r"\end{longtable}"]
+            else:
+                lines += [r"\par\medskip", rf"\begin{{tabular}}{columns}", *head, *body]
+                lines += [r"\end{tabular}"]
+        return "\n".join([*lines, r"\endgroup" if is_long else r"\end{table}", ""])
+
+    def _latex_columns(self, header: list[str], blocks: Blocks) -> str:
+        def kind(index: int) -> str:
+            is_wide = any(len(row[index].text) > 40 for block in blocks for row in block)
+            return r"p{0.3\linewidth}" if self._is_prose and is_wide else "l"
+
+        return f"{{{''.join(map(kind, range(len(header))))}}}"
+
+    def _parts(self, width: int) -> list[tuple[list[str], Blocks]]:
+        """Columns past a width in characters go into further parts, each with the first column."""
+        if self._is_prose:
+            return [(self._header, self._blocks)]
+        rows = [[e.text + e.tail for e in row] for block in self._blocks for row in block]
+        widths = [max(map(len, column)) + 3 for column in zip(self._header, *rows, strict=True)]
+        parts = [[0]]
+        for index in range(1, len(widths)):
+            if len(parts[-1]) > 1 and sum(widths[i] for i in (*parts[-1], index)) - 3 > width:
+                parts.append([0])
+            parts[-1].append(index)
+        return [
+            (
+                [self._header[i] for i in part],
+                [[[row[i] for i in part] for row in block] for block in self._blocks],
+            )
+            for part in parts
+        ]
 
     def __str__(self) -> str:
         console = Console(file=(text := io.StringIO()), width=100, color_system=None)
@@ -98,34 +136,28 @@ class Table:
 
 
 def show(table: Table, console: Console, most_rows: int | None = None) -> None:
-    """Columns that do not fit the width go below, so that no number is cut or folded."""
-    left, blocks = most_rows or sum(map(len, table._blocks)), []
-    for block in table._blocks:
-        if rows := block[:left]:
-            blocks.append([list(map(_styled, row)) for row in rows])
-            left -= len(rows)
-    header = [Text(printable(text)) for text in table._header]
-    lines = [header, *(row for block in blocks for row in block)]
-    widths = [min(max(t.cell_len for t in column), 48) + 3 for column in zip(*lines, strict=True)]
-    parts = [[0]]
-    for index in range(1, len(header)):
-        if len(parts[-1]) > 1 and sum(widths[i] for i in (*parts[-1], index)) - 3 > console.width:
-            parts.append([0])
-        parts[-1].append(index)
-
     console.print(Text(printable(table.title), "bold"))
-    for part in parts:
-        grid = RichTable(box=box.HORIZONTALS, show_edge=False, pad_edge=False)
-        for index in part:
-            grid.add_column(header[index], overflow="fold")
-        for rows_of_block in blocks:
-            for row in rows_of_block:
-                grid.add_row(*(row[index] for index in part))
+    for header, blocks in table._parts(console.width):
+        grid, left = RichTable(box=box.HORIZONTALS, show_edge=False, pad_edge=False), most_rows
+        for text in header:
+            grid.add_column(Text(printable(text)), overflow="fold")
+        for block in blocks:
+            for row in block[:left]:
+                grid.add_row(*map(_styled, row))
             grid.add_section()
         console.print(grid)
+        if left and (hidden := sum(len(block[left:]) for block in blocks)):
+            console.print(Text(f"The page has {hidden} more row(s)."))
         console.print()
-    if hidden := sum(map(len, table._blocks)) - sum(map(len, blocks)):
-        console.print(Text(f"The page has {hidden} more row(s).\n"))
+
+
+def _latex_row(row: list[Entry]) -> str:
+    cells = (
+        (rf"\textbf{{{for_latex(e.text)}}}" if e.best else for_latex(e.text))
+        + (rf" {{\scriptsize ({for_latex(e.aside)})}}" if e.aside else "")
+        for e in row
+    )
+    return " & ".join(cells) + r" \\"
 
 
 def _styled(entry: Entry) -> Text:

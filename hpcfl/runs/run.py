@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import from_json
+
 from hpcfl.errors import InputError
 
 if TYPE_CHECKING:
@@ -99,7 +101,7 @@ def open_run(path: Path) -> Run:
 
 def _whole_lines(text: str) -> list[dict[str, Any]]:
     *lines, last = text.split("\n")
-    rows = [json.loads(line) for line in lines if line.strip()]
+    rows = [from_json(line) for line in lines if line.strip()]  # Four times as fast as json.
     with contextlib.suppress(ValueError):
         rows.append(_table(last))
     if not all(isinstance(row, dict) and type(row.get("round")) is int for row in rows):

@@ -6,7 +6,7 @@ import pytest
 
 import hpcfl
 
-SMALL = ("model.name=linear", "input.size=8", "finetune.epochs=1", "engine.threads=1")
+SMALL = ("partition.clients=4", "finetune.epochs=1", "engine.threads=1")
 
 
 def test_real_runs_are_reported_without_torch(tmp_path):

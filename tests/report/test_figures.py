@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 from matplotlib.colors import to_hex
 from report.folders import FEDGTST, write_run, write_seeds
 
@@ -81,4 +80,4 @@ def test_time_includes_a_shared_pretraining_after_the_sweep_has_moved(tmp_path):
     own = {"training": 0.0, "evaluation": 2.0}
     write_run(tmp_path / "runs/a", time=own, pretrained="/elsewhere/pretraining/p")
     bars = Report(tmp_path / "runs").figures["time"].axes[0].patches
-    assert [(bar.get_x(), bar.get_width()) for bar in bars] == pytest.approx([(0, 8), (8, 3)])
+    assert [(bar.get_x(), bar.get_width()) for bar in bars] == [(0, 8), (8, 3)]

@@ -1,21 +1,24 @@
+import json
 import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hpcfl.errors import InputError
-from hpcfl.runs.folder import RunFolder
+from hpcfl.runs.run import Run
 from hpcfl.runs.tensorboard import Board, TensorboardOptions
 
 
 def train(path, after, losses, enabled=True):
-    folder, board = RunFolder(path), Board(TensorboardOptions(enabled=enabled))
-    folder.rewind(after)
-    board.start(folder.run)
-    for number, loss in enumerate(losses, start=after + 1):
-        row = {"round": number, "train_loss": loss, "unmeasured": None}
-        folder.log(row, durably=False)
+    """Go on after a round, as a run does: later rows are dropped first."""
+    rows = Run(path).metrics[:after]
+    new = [{"round": n, "train_loss": v, "unknown": None} for n, v in enumerate(losses, after + 1)]
+    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    board = Board(TensorboardOptions(enabled=enabled))
+    board.start(Run(path))
+    for row in new:
         board.log(row)
+    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows + new))
 
 
 def shown(path, tag="train_loss"):

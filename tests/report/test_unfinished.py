@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -28,7 +29,7 @@ def test_every_run_is_counted_and_only_finished_ones_are_averaged(tmp_path):
     page = report.save(tmp_path / "report.html").read_text()
     for text in (str(report), page):
         assert f"8 runs: 2 finished, {others}" in text
-        assert all(word in text for word in ("why 2", "why 3", "why 4", "result.json"))
+        assert all(word in text for word in ("why 2", "why 3", "why 4", "seed=7", "cannot"))
 
 
 def test_runs_that_have_not_started_stand_in_their_own_cells(tmp_path):
@@ -81,7 +82,7 @@ def test_a_half_written_last_line_is_left_out(tmp_path, tail, rounds):
     with (run / "metrics.jsonl").open("a") as file:
         file.write(tail)
     report = Report(run)
-    assert report.tables["runs"].records[0]["rounds"] == rounds
+    assert report.tables["runs"].records[0]["rounds_done"] == rounds
     assert list(report.figures["test_accuracy"].axes[0].lines[0].get_ydata()[:2]) == [25, 50]
     assert "warnings" not in report.tables
 
@@ -140,3 +141,14 @@ def test_what_is_no_folder_of_runs_is_refused(tmp_path):
         (tmp_path / "sweep.json").write_text(text)
         with pytest.raises(InputError, match=message):
             Report(tmp_path)
+
+
+def test_a_killed_run_is_failed_if_its_last_job_says_so(tmp_path):
+    entries = []
+    for seed, job in enumerate(["7", "6"]):
+        entries.append({"folder": f"runs/{seed}", "options": {"seed": seed}, "job": "7"})
+        run = write_run(tmp_path / f"runs/{seed}", seed, status=None)
+        (run / "failure.json").write_text(json.dumps({"job": job, "error": "out of memory"}))
+    (tmp_path / "sweep.json").write_text(json.dumps({"format": 1, "runs": entries}))
+    found = [(run["status"], run["error"]) for run in Report(tmp_path).tables["runs"].records]
+    assert found == [("failed", "out of memory"), ("unfinished", "")]
