@@ -14,7 +14,7 @@ from hpcfl.algorithms.tasks import TASKS, Task
 from hpcfl.algorithms.transforms import TRANSFORMS, Transform
 from hpcfl.config.layers import Settings, apply, leaves
 from hpcfl.config.schema import Config
-from hpcfl.data.prepare import prepare
+from hpcfl.data.prepare import check_targets, prepare
 from hpcfl.engine.hardware import EngineOptions
 from hpcfl.engine.parts import Parts
 from hpcfl.errors import InputError
@@ -45,11 +45,13 @@ class Assembly:
     def prepare_stores(self, with_source: bool = True) -> dict[str, Path]:
         """Build what is missing. The stores by place: `source`, `target`, `targets.NAME`."""
         config, categorical = self.config, self.parts.task.categorical
-        stores = {}
+        stores, size = {}, config.input.size
         if with_source:
-            stores["source"] = prepare(config.source, config.partition, categorical, "source")
+            stores["source"] = prepare(config.source, config.partition, categorical, "source", size)
         for place, data in config.all_targets.items():
-            stores[place] = prepare(data, None, categorical, place)
+            stores[place] = prepare(data, None, categorical, place, size)
+        if with_source:
+            check_targets(stores)
         return stores
 
 
@@ -81,7 +83,7 @@ def assemble(
         )
     build = find(config.model.name, MODELS, objects, "model.name")
     options = check_options(build, config.model.options, "model", skip=2)
-    changes["model"] = {**savable(options), **config.model.options}
+    changes["model"] = {"name": config.model.name, **savable(options), **config.model.options}
     changes["client.transforms"] = [table for _, table in chain]
 
     given, before = dict(leaves(config.settings())), dict(leaves(saved or {}))

@@ -83,7 +83,7 @@ def apply(settings: Settings, changes: Sequence[tuple[str, Any]]) -> Settings:
     """Set dotted keys. Choosing another part drops the options that the old one had."""
     settings = _copy(settings)
     flat = [leaf for key, value in changes for leaf in leaves({key: value})]
-    named = [(f"{k}.name" if k in NAMED_TABLES and v is not None else k, v) for k, v in flat]
+    named = [(_in_full(key, value), value) for key, value in flat]
     for key, value in sorted(named, key=lambda change: not change[0].endswith(".name")):
         *steps, last = key.split(".")
         table = settings
@@ -98,6 +98,16 @@ def apply(settings: Settings, changes: Sequence[tuple[str, Any]]) -> Settings:
         elif not (isinstance(value, dict) and isinstance(table.get(last), dict)):
             table[last] = _copy(value)
     return settings
+
+
+def _in_full(key: str, value: Any) -> str:
+    """`model=lenet` is short for `model.name=lenet`, and `source=mnist` for its `dataset`."""
+    if value is None:
+        return key
+    if key in NAMED_TABLES:
+        return f"{key}.name"
+    is_data = key in ("source", "target") or (key.startswith("targets.") and key.count(".") == 1)
+    return f"{key}.dataset" if is_data and not isinstance(value, Mapping) else key
 
 
 def leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -151,7 +161,9 @@ def anchor(settings: Settings, folder: Path) -> Settings:
             return absolute(value) if is_path(value) or value.endswith(".safetensors") else value
         if key.startswith(("source.", "target.", "targets.")):
             is_dataset = key.endswith(".dataset") and value not in NAMED_SETS
-            if key.endswith(".root") or (is_dataset and (is_path(value) or Path(value).suffix)):
+            if key.endswith((".root", ".photos")) or (
+                is_dataset and (is_path(value) or Path(value).suffix)
+            ):
                 return absolute(value)
         return value
 

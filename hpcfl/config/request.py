@@ -62,19 +62,24 @@ def make_request(
             settings = apply(apply(settings, [(place, None)]), changes)
     if isinstance(chain := given.get("client.transforms"), list):
         settings["client"]["transforms"] = [table_for(transform) for transform in chain]
-    for table in data_tables(settings).values():
+    for place, table in data_tables(settings).items():
         if isinstance(table, dict):
-            _save_data(table)
+            _save_data(table, place)
     return Request(settings, out.expanduser().absolute(), force, pretrained, objects, digests)
 
 
-def _save_data(table: Settings) -> None:
-    arrays = {
-        k: table.pop(k) for k in list(table) if k.endswith(("_train", "_validation", "_test"))
-    }
-    if arrays:
-        from hpcfl.data.prepare import save_arrays
+def _save_data(table: Settings, place: str) -> None:
+    """Arrays are named as in an `.npz` file; torch Datasets by their split, or as `dataset`."""
+    splits = ("_train", "_validation", "_val", "_test")
+    objects = [key for key, value in table.items() if not isinstance(value, str | int | float)]
+    arrays = {k: table.pop(k) for k in objects if k.endswith(splits) or k in ("x", "y", "client")}
+    datasets = {k: table.pop(k) for k in objects if k == "dataset" or f"_{k}" in splits}
+    if arrays or datasets:
+        from hpcfl.data.objects import drain, save_arrays
 
+        for key, dataset in datasets.items():
+            suffix = "" if key == "dataset" else f"_{key}"
+            arrays |= {k + suffix: v for k, v in drain(dataset, f"{place}.{key}").items()}
         table.pop("root", None)
         table["dataset"] = str(save_arrays(arrays))
 

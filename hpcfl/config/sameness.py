@@ -51,7 +51,11 @@ def require_same_data(run: Run, data: Mapping[str, str]) -> None:
 def _changes(run: Run, config: Config) -> dict[str, tuple[Any, Any]]:
     # Validated again, so that an option added since the run was saved has its default.
     changed = differences(validate(Config, run.config).settings(), config.settings())
-    return {key: pair for key, pair in changed.items() if not key.startswith("checkpoint.")}
+    return {
+        key: pair
+        for key, pair in changed.items()
+        if not key.startswith(("checkpoint.", "tensorboard."))
+    }
 
 
 def _listing(changed: Mapping[str, tuple[Any, Any]]) -> str:

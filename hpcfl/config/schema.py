@@ -6,14 +6,15 @@ from pydantic import Field, model_validator
 
 from hpcfl.algorithms.criteria import LossOptions
 from hpcfl.data.inputs import InputOptions
+from hpcfl.data.options import DataOptions
 from hpcfl.data.partitions import PartitionOptions
-from hpcfl.data.prepare import DataOptions
 from hpcfl.engine.hardware import EngineOptions
 from hpcfl.engine.options import ClientOptions, ServerOptions
 from hpcfl.engine.selection import EvaluateOptions
 from hpcfl.models.network import ModelOptions
 from hpcfl.options import Choice, Options, Whole
 from hpcfl.runs.checkpoints import CheckpointOptions
+from hpcfl.runs.tensorboard import TensorboardOptions
 from hpcfl.transfer.finetune import FinetuneOptions
 
 
@@ -48,6 +49,7 @@ class Config(Options):
     finetune: FinetuneOptions = FinetuneOptions()
     engine: EngineOptions = EngineOptions()
     checkpoint: CheckpointOptions = CheckpointOptions()
+    tensorboard: TensorboardOptions = TensorboardOptions()
 
     @model_validator(mode="after")
     def _probe_needs_target(self) -> Self:
@@ -58,7 +60,11 @@ class Config(Options):
     @property
     def all_targets(self) -> dict[str, DataOptions]:
         """By place in the config: `target` and `targets.NAME`."""
-        main = {"target": self.target} if self.target else {}
+        target = self.target
+        if target is None and self.partition.leave_out is not None:
+            clean = {"domain": self.partition.leave_out, "long_tail": 1.0, "label_noise": 0.0}
+            target = self.source.model_copy(update=clean)
+        main = {"target": target} if target else {}
         return main | {f"targets.{name}": data for name, data in self.targets.items()}
 
     def settings(self) -> dict[str, Any]:

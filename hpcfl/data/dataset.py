@@ -1,63 +1,76 @@
 """A data set as it was read, before it is partitioned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from hpcfl.data.spool import Rows, blocks
 from hpcfl.errors import InputError
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Rows]
+UNSPLIT = "all"
+"""The only split of data that has none."""
+TAGS = ("client", "domain")
+"""Arrays that say where a sample belongs."""
 
 
 @dataclass
 class Dataset:
-    """Named arrays for each split. `client`, where present, holds each sample's owner."""
+    """Named arrays for each split: `x`, `y`, and perhaps `client`, `domain` and others."""
 
     origin: str
     splits: dict[str, Arrays]
-    images: bool = False
+    images: bool | None = None
+    """None where the format does not say. If true, `x` has no channel axis or has it first."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The file of each split that has its own."""
+    domains: list[str] = field(default_factory=list)
+    """All the domains, where the reader has skipped those that were not asked for."""
+    empty_clients: list[str] = field(default_factory=list)
+
+    def where(self, split: str, name: str) -> str:
+        suffix = "" if split == UNSPLIT else f"_{split}"
+        return f"{self.files.get(split, self.origin)}: {name}{suffix}"
 
     def check(self) -> None:
+        """Refuse arrays that are empty, not finite, or of lengths and shapes that disagree."""
+        first: dict[str, tuple[str, tuple[int, ...]]] = {}
         for split, arrays in self.splits.items():
-            for name, array in arrays.items():
-                place = f"{self.origin}: {name}_{split}"
-                if array.ndim == 0 or not len(array):
+            for name in ("x", "y"):
+                if name not in arrays:
+                    raise InputError(f"{self.where(split, name)} is missing; add it")
+            for name in sorted(arrays, key=lambda name: name != "x"):
+                array, place = arrays[name], self.where(split, name)
+                if not array.shape or 0 in array.shape:
                     raise InputError(f"{place} is empty; it needs one row for each sample")
                 if len(array) != len(arrays["x"]):
                     raise InputError(
-                        f"{place} has {len(array)} rows but x_{split} has {len(arrays['x'])}; "
+                        f"{place} has {len(array)} rows for {len(arrays['x'])} samples in x; "
                         "every array needs one row for each sample"
                     )
-                if array.dtype.kind == "f" and not np.isfinite(array).all():
-                    row = np.argwhere(~np.isfinite(array))[0][0]
-                    raise InputError(f"{place}, row {row}, is NaN or infinite; drop or fill it")
+                if array.dtype.kind not in ("biuf" if name == "x" else "biufUS"):
+                    raise InputError(f"{place} holds {array.dtype}; save it as real numbers")
+                other, shape = first.setdefault(name, (split, array.shape[1:]))
+                if name not in ("y", *TAGS) and shape != array.shape[1:]:
+                    raise InputError(
+                        f"{place} has samples of shape {array.shape[1:]}, and {name}_{other} of "
+                        f"shape {shape}; save them alike"
+                    )
+                _require_finite(array, place)
 
-    def arrange_images(self) -> None:
-        """Bring `x` to [samples, channels, height, width]."""
-        for arrays in self.splits.values():
-            x = arrays["x"]
-            if x.ndim not in (3, 4):
-                raise InputError(
-                    f"{self.origin}: images need 3 or 4 axes, got shape {x.shape}; "
-                    "reshape them, or set images = false"
-                )
-            if x.ndim == 3:
-                arrays["x"] = x[:, None]
-            elif x.shape[1] not in (1, 3) and x.shape[3] in (1, 3):
-                arrays["x"] = x.transpose(0, 3, 1, 2)
 
-    def number_classes(self) -> list[int | float | str]:
-        """Replace each label by its place among the sorted training labels, and return those."""
-        classes = np.unique(self.splits["train"]["y"])
-        for split, arrays in self.splits.items():
-            labels = arrays["y"].reshape(len(arrays["y"]), -1)
-            if labels.shape[1] != 1:
-                raise InputError(f"{self.origin}: y_{split} must hold one label for each sample")
-            unseen = np.setdiff1d(labels, classes)
-            if len(unseen):
+def _require_finite(array: Rows, place: str) -> None:
+    if array.dtype.kind == "f":
+        for start, block in blocks(array):
+            finite = np.isfinite(block).reshape(len(block), -1).all(1)
+            if not finite.all():
+                row = start + finite.argmin()
                 raise InputError(
-                    f"{self.origin}: y_{split} has the label {unseen[0]}, which no training "
-                    "sample has; drop those samples or add the class to the training data"
+                    f"{place}, row {row} (from 0), is NaN or infinite; drop or fill it"
                 )
-            arrays["y"] = np.searchsorted(classes, labels[:, 0]).astype(np.int64)
-        return classes.tolist()
+
+
+def some(names: list[object] | list[str], most: int = 10) -> str:
+    """The first few of a list, for a message."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more

@@ -1,130 +1,123 @@
 """Turn a data set into a store, once."""
 
-import hashlib
-import io
-import json
+import contextlib
+import fcntl
 import shutil
+import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from hpcfl.data.dataset import Dataset
-from hpcfl.data.partitions import PartitionOptions, assign
+from hpcfl.data.build import Builder
+from hpcfl.data.digests import Snapshot, value_digest
+from hpcfl.data.notices import tell
+from hpcfl.data.objects import save_arrays as save_arrays
+from hpcfl.data.options import DataOptions as DataOptions
+from hpcfl.data.options import Reading
+from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.readers import find_reader
-from hpcfl.data.store import FORMAT, write_split
+from hpcfl.data.store import FORMAT, read_manifest, write_manifest
 from hpcfl.errors import InputError
-from hpcfl.files import file_digest, home, write_json, write_whole
-from hpcfl.keys import generator
-from hpcfl.options import Auto, BelowOne, Options
+from hpcfl.files import home
 
-
-class DataOptions(Options):
-    dataset: str
-    """A named set, or the path of a file."""
-    root: str | None = None
-    """The folder with a named set's files or archive."""
-    images: bool | Auto = "auto"
-    """Whether `x` holds images, which are scaled to 0-1 and fitted to the model's input."""
-    validation: BelowOne = 0.0
-    """The share of the training samples that is held out for validation."""
+_ABANDONED_SECONDS = 2 * 24 * 3600
 
 
 def prepare(
-    data: DataOptions, partition: PartitionOptions | None, categorical: bool, place: str
-) -> Path:
-    """The folder of the store for these options, built if it is not there yet.
-
-    A target has no partition. `categorical` says whether `y` holds classes or values.
-    """
-    reader = find_reader(data.dataset, data.root, place)
-    recipe = {
-        "format": FORMAT,
-        "reader": reader.name,
-        "files": [file_digest(path) for path in reader.files],
-        "data": data.model_dump(exclude={"dataset", "root"}),
-        "partition": partition.model_dump() if partition else None,
-        "categorical": categorical,
-    }
-    digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
-    path = home() / "stores" / digest[:24]
-    if not path.exists():
-        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-        draft.mkdir(parents=True)
-        try:
-            manifest = _build(draft, reader.read(), data, partition, categorical)
-            write_json(draft / "manifest.json", {**recipe, **manifest})
-            draft.rename(path)
-        except OSError:
-            if not path.exists():  # Otherwise another job has built the same store meanwhile.
-                raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    return path
-
-
-def save_arrays(arrays: Mapping[str, Any]) -> Path:
-    """Keep arrays passed from Python as a file named by its content, which a config can name."""
-    content = io.BytesIO()
-    named: dict[str, Any] = {name: np.asarray(arrays[name]) for name in sorted(arrays)}
-    np.savez(content, **named)
-    path = home() / "arrays" / f"{hashlib.sha256(content.getbuffer()).hexdigest()[:24]}.npz"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, content.getvalue())
-    return path
-
-
-def _build(
-    folder: Path,
-    dataset: Dataset,
     data: DataOptions,
     partition: PartitionOptions | None,
     categorical: bool,
-) -> dict[str, Any]:
-    dataset.check()
-    images = dataset.images if data.images == "auto" else data.images
-    if images:
-        dataset.arrange_images()
-    classes = dataset.number_classes() if categorical else None
-    shards = {}
+    place: str,
+    size: int | None = None,
+) -> Path:
+    """The folder of the store for these options, built if it is not there yet, and verified.
 
-    def write(split: str, origin: str, rows: np.ndarray, owners: np.ndarray | None = None) -> None:
-        arrays = {k: v for k, v in dataset.splits[origin].items() if k != "client"}
-        if owners is None:
-            shards[split] = write_split(folder, split, arrays, rows, np.array([len(rows)]))
-        else:
-            order, sizes = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=clients)
-            shards[split] = write_split(folder, split, arrays, rows[order], sizes)
+    A target has no partition. `categorical` says whether `y` holds classes or values. Image files
+    of mixed sizes, or larger than `size`, are stored at that size.
+    """
+    reading = Reading(data, place, categorical, size, partition.leave_out if partition else None)
+    reader = find_reader(reading)
+    inputs = Snapshot(reader.files)
+    recipe = {
+        "format": FORMAT,
+        "content": value_digest([reader.name, inputs.digest()]),
+        "data": data.model_dump(exclude={"dataset", "root", "photos"}, exclude_defaults=True),
+        "size": size if reader.resizes else None,
+        "partition": partition.in_effect() if partition else None,
+        "categorical": categorical,
+    }
+    path = home() / "stores" / value_digest(recipe)[:24]
+    if not path.exists():
+        with _turn(path, place):
+            if not path.exists():
+                with _draft(path) as draft:
+                    facts = Builder(reader.read(), reading).build(draft, partition)
+                    if inputs.has_changed():
+                        raise InputError(
+                            f"{data.dataset} changed while it was being read; "
+                            "run the command again once it is complete"
+                        )
+                    write_manifest(draft, recipe | facts)
+    for note in read_manifest(path)["notes"]:
+        tell(f"{place}: {note}")
+    return path
 
-    train, test = dataset.splits["train"], dataset.splits["test"]
-    for split in dataset.splits.keys() - {"train"}:
-        write(split, split, np.arange(len(dataset.splits[split]["x"])))
-    rows = np.arange(len(train["x"]))
-    if data.validation:
-        held = generator(0, "validation").permutation(rows) < round(data.validation * len(rows))
-        if held.all() or not held.any():
-            raise InputError(f"validation = {data.validation} leaves a split empty; change it")
-        write("validation", "train", rows[held])
-        rows = rows[~held]
-    if partition is None:
-        write("train", "train", rows)
-    else:
-        seed = 0 if partition.seed == "auto" else partition.seed
-        owners = assign({k: v[rows] for k, v in train.items()}, partition, seed)
-        clients = owners.max() + 1
-        held = np.zeros(len(rows), bool)
-        if partition.test_share:
-            rng = generator(seed, "client_test")
-            for client in range(clients):
-                own = rng.permutation(np.flatnonzero(owners == client))
-                held[own[: min(round(partition.test_share * len(own)), len(own) - 1)]] = True
-            write("client_test", "train", rows[held], owners[held])
-        elif partition.scheme == "given" and "client" in test:
-            testers = np.searchsorted(np.unique(train["client"][rows]), test["client"])
-            write("client_test", "test", np.arange(len(testers)), testers)
-        write("train", "train", rows[~held], owners[~held])
-    shapes = {name: array.shape[1:] for name, array in train.items() if name != "client"}
-    return {"splits": shards, "images": images, "classes": classes, "shapes": shapes}
+
+def check_targets(stores: Mapping[str, Path]) -> None:
+    """Refuse a target domain that clients train on; warn of a target that is just the source."""
+    manifests = {place: read_manifest(path) for place, path in stores.items()}
+    source = manifests.pop("source")
+    for place, target in manifests.items():
+        if target["content"] != source["content"]:
+            continue
+        shared = sorted(set(target["domains"]) & set(source["domains"]))
+        if shared and (target["domains"] != source["domains"]):
+            raise InputError(
+                f"{place}: the clients train on its domain {shared[0]}, and pretraining must not "
+                f"see the target; set partition.leave_out, source.domain or {place}.domain"
+            )
+        if target["domains"] == source["domains"]:
+            tell(f"warning: {place} is the same data as the source, so it measures no transfer")
+
+
+@contextlib.contextmanager
+def _turn(path: Path, place: str) -> Iterator[None]:
+    """Let one job build while the others wait. Without file locks all build, and the first wins."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.with_name(f".{path.name}.lock").open("a")
+    except OSError as error:
+        raise InputError(
+            f"stores cannot be written to {path.parent} ({error.strerror}); "
+            "set HPCFL_HOME to a folder of your own"
+        ) from None
+    with lock:
+        with contextlib.suppress(OSError):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                tell(f"{place}: waiting for another job, which is building the same store")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            Path(lock.name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    """A hidden folder that takes the store's name when the block ends well."""
+    for old in path.parent.glob(".*.tmp"):
+        with contextlib.suppress(OSError):
+            if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(old)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    draft.mkdir()
+    try:
+        yield draft
+        draft.rename(path)
+    except OSError:
+        if not path.exists():  # Otherwise another job has built the same store meanwhile.
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,17 +1,26 @@
 """A store: a folder of HDF5 shards with a manifest, read-only once it is built."""
 
 import json
-from collections.abc import Mapping
+import mmap
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from hpcfl.data.digests import Snapshot, value_digest
+from hpcfl.data.spool import spans
 from hpcfl.errors import InputError
+from hpcfl.files import write_json
 
 FORMAT = 1
 SHARD_BYTES = 1 << 30
+MANIFEST = "manifest.json"
+
+Fetch = Callable[[np.ndarray], np.ndarray]
+"""Gives some rows of an array, in their stored form."""
 
 
 class Split:
@@ -19,11 +28,17 @@ class Split:
 
     def __init__(self, paths: list[Path]) -> None:
         self._shards: list[dict[str, np.ndarray]] = []
+        self._mappings: list[mmap.mmap] = []
         sizes, rows = [], []
         for path in paths:
+            with path.open("rb") as raw:
+                mapping = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
+            self._mappings.append(mapping)
             with h5py.File(path, "r", locking=False) as file:
                 sizes.append(np.diff(file["offsets"][:]))
-                self._shards.append({k: _map(path, v) for k, v in file.items() if k != "offsets"})
+                self._shards.append(
+                    {k: _view(mapping, v) for k, v in file.items() if k != "offsets"}
+                )
             rows.append(sizes[-1].sum())
         self.sizes: np.ndarray = np.concatenate(sizes)
         self.offsets: np.ndarray = np.concatenate([[0], np.cumsum(self.sizes)])
@@ -46,54 +61,87 @@ class Split:
             taken[here] = self._shards[shard][name][rows[here] - self._starts[shard]]
         return taken
 
+    def release(self) -> None:
+        """Stop counting the pages read so far as this process's memory. They stay cached."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for mapping in self._mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)
+
 
 class Store:
     """The splits `train` and `test`, and where they exist `validation` and `client_test`."""
 
     def __init__(self, path: Path) -> None:
+        manifest = read_manifest(path)
         self.path = path
-        try:
-            manifest = json.loads((path / "manifest.json").read_text())
-            if manifest["format"] > FORMAT:
-                raise InputError(f"{path} was written by a newer hpcfl; upgrade to read it")
-            self.splits = {
-                split: Split([path / name for name in names])
-                for split, names in manifest["splits"].items()
-            }
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(
-                f"the store {path} is damaged ({error}); delete that folder and it is built again"
-            ) from None
+        self.splits = {
+            split: Split([path / name for name in shards])
+            for split, shards in manifest["splits"].items()
+        }
         self.images: bool = manifest["images"]
         self.classes: list[Any] | None = manifest["classes"]
+        self.domains: list[str] = manifest["domains"]
+        self.notes: list[str] = manifest["notes"]
         self.shapes: dict[str, tuple[int, ...]] = {
             name: tuple(shape) for name, shape in manifest["shapes"].items()
         }
 
 
+def read_manifest(path: Path) -> dict[str, Any]:
+    """The manifest of a store, once it and every shard are known to be as they were written."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_text())
+        if manifest["format"] > FORMAT:
+            raise InputError(f"{path} was written by a newer hpcfl; upgrade to read it")
+        if manifest.pop("digest") != value_digest(manifest):
+            raise ValueError(f"{MANIFEST} has been changed")
+        for shards in manifest["splits"].values():
+            for name, digest in shards.items():
+                if not (path / name).is_file():
+                    raise ValueError(f"{name} is missing")
+                if Snapshot({name: path / name}).digest() != digest:
+                    raise ValueError(f"{name} does not match its checksum")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"the store {path} is damaged ({error}); delete that folder and it is built again"
+        ) from None
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    write_json(folder / MANIFEST, {**manifest, "digest": value_digest(manifest)})
+
+
 def write_split(
-    folder: Path, split: str, arrays: Mapping[str, np.ndarray], rows: np.ndarray, sizes: np.ndarray
-) -> list[str]:
-    """Write `rows`, which are sorted by client, as shards of whole clients."""
+    folder: Path, split: str, arrays: Mapping[str, Fetch], rows: np.ndarray, sizes: np.ndarray
+) -> dict[str, str]:
+    """Write `rows`, which are sorted by client, as shards of whole clients. Returns checksums."""
     offsets = np.concatenate([[0], np.cumsum(sizes)])
-    row_bytes = sum(array[0].nbytes for array in arrays.values())
-    shard_of_client = offsets[:-1] * row_bytes // SHARD_BYTES
-    names = []
+    samples = {name: fetch(rows[:1]) for name, fetch in sorted(arrays.items())}
+    width = sum(sample.nbytes for sample in samples.values())
+    shard_of_client = offsets[:-1].clip(max=len(rows) - 1) * width // SHARD_BYTES
+    digests = {}
     for number, shard in enumerate(np.unique(shard_of_client)):
         clients = np.flatnonzero(shard_of_client == shard)
         bounds = offsets[clients[0] : clients[-1] + 2]
-        names.append(f"{split}-{number:05d}.h5")
-        with h5py.File(folder / names[-1], "w", locking=False) as file:
+        path, own = folder / f"{split}-{number:05d}.h5", rows[bounds[0] : bounds[-1]]
+        # Aligned, because numpy copies a whole unaligned map to take a few rows from it.
+        with h5py.File(path, "w", locking=False, alignment_interval=64) as file:
             file.create_dataset("offsets", data=bounds - bounds[0], track_times=False)
-            for name, array in arrays.items():
-                data = array[rows[bounds[0] : bounds[-1]]]
-                file.create_dataset(name, data=data, track_times=False)
-    return names
+            for name, sample in samples.items():
+                shape = (len(own), *sample.shape[1:])
+                array = file.create_dataset(name, shape, sample.dtype, track_times=False)
+                for span in spans(len(own), sample.nbytes):
+                    array[span] = np.ascontiguousarray(arrays[name](own[span]))
+        with path.open("rb") as written:
+            os.fsync(written.fileno())
+        digests[path.name] = Snapshot({path.name: path}).digest()
+    return digests
 
 
-def _map(path: Path, array: h5py.Dataset) -> np.ndarray:
+def _view(mapping: mmap.mmap, array: h5py.Dataset) -> np.ndarray:
     """A memory map reads scattered rows many times faster than h5py does."""
     offset = array.id.get_offset()
     if offset is None:
         return array[:]
-    return np.asarray(np.memmap(path, array.dtype, "r", offset, array.shape))
+    return np.frombuffer(mapping, array.dtype, array.size, offset).reshape(array.shape)

@@ -16,6 +16,7 @@ from PIL import Image
 
 from hpcfl.data.dataset import Arrays, Dataset
 from hpcfl.data.names import NAMED_SETS
+from hpcfl.data.options import Reading
 from hpcfl.errors import InputError
 from hpcfl.keys import generator
 from hpcfl.options import suggest
@@ -28,11 +29,17 @@ class Reader:
     """The files that a data set comes from, and how to read them."""
 
     name: str
-    files: list[Path]
+    paths: list[Path]
     read: Callable[[], Dataset]
+    resizes: bool = False
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return {str(number): path for number, path in enumerate(self.paths)}
 
 
-def find_reader(dataset: str, root: str | None, place: str) -> Reader:
+def find_reader(reading: Reading) -> Reader:
+    dataset, root, place = reading.options.dataset, reading.options.root, reading.place
     if dataset in ("digits", "digits-m"):
         return Reader(dataset, [], lambda: _read_digits(dataset))
     if dataset in NAMED_SETS:
@@ -65,8 +72,7 @@ def _read_npz(path: Path) -> Dataset:
         for name in "xy":
             if name not in splits.get(split, {}):
                 raise InputError(f"{path} has no {name}_{split}; save it under that name")
-    x = splits["train"]["x"]
-    return Dataset(str(path), splits, images=x.ndim == 4 or (x.ndim == 3 and x.dtype == np.uint8))
+    return Dataset(str(path), splits)
 
 
 def _find_mnist(root: Path) -> Reader:
@@ -79,7 +85,9 @@ def _find_mnist(root: Path) -> Reader:
             files[split, name] = found[0]
 
     def read() -> Dataset:
-        splits = {s: {n: _read_idx(files[s, n]) for n in "xy"} for s in ("train", "test")}
+        splits: dict[str, Arrays] = {
+            s: {n: _read_idx(files[s, n]) for n in "xy"} for s in ("train", "test")
+        }
         return Dataset(str(root), splits, images=True)
 
     return Reader("mnist", list(files.values()), read)
@@ -107,7 +115,7 @@ def _find_mnist_m(root: Path) -> Reader:
         try:
             with tarfile.open(path) as archive:
                 content = {m.name: f.read() for m in archive if (f := archive.extractfile(m))}
-            splits = {}
+            splits: dict[str, Arrays] = {}
             for split in ("train", "test"):
                 listing = content[f"mnist_m/mnist_m_{split}_labels.txt"].decode().split()
                 pictures = (content[f"mnist_m/mnist_m_{split}/{name}"] for name in listing[::2])
@@ -115,7 +123,7 @@ def _find_mnist_m(root: Path) -> Reader:
                 splits[split] = {"x": x, "y": np.array(listing[1::2], np.int64)}
         except (*_DAMAGE, KeyError) as error:
             raise _damaged(path, error) from None
-        return Dataset(str(path), splits, images=True)
+        return Dataset(str(path), splits)
 
     return Reader("mnist-m", [path], read)
 
@@ -136,8 +144,8 @@ def _read_digits(name: str) -> Dataset:
             blends.append(np.abs(patch - large[..., None]).astype(np.uint8))
         x = np.stack(blends)
     test = np.arange(len(x)) % 5 == 4
-    splits = {
+    splits: dict[str, Arrays] = {
         split: {"x": x[rows], "y": digits.target[rows]}
         for split, rows in (("train", ~test), ("test", test))
     }
-    return Dataset(name, splits, images=True)
+    return Dataset(name, splits)
