@@ -14,7 +14,7 @@ class Aggregator:
     The engine streams the mean as a running sum. Any other rule makes it keep the updates.
     """
 
-    coordinatewise: ClassVar[bool] = True
+    coordinatewise: ClassVar[bool] = False
     """Whether `combine` may get a block of coordinates. If not, one rank holds every update."""
 
     def combine(self, updates: Tensor, weights: Tensor) -> Tensor:
@@ -25,6 +25,8 @@ class Aggregator:
 @dataclass(frozen=True)
 class Median(Aggregator):
     """Unweighted. For an even cohort, the mean of the middle two."""
+
+    coordinatewise: ClassVar = True
 
     def combine(self, updates: Tensor, weights: Tensor) -> Tensor:
         ordered, cohort = updates.sort(0).values, len(updates)

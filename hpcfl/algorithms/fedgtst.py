@@ -24,7 +24,7 @@ class FedGTST(Algorithm):
             )
 
     def shared_state(self, setup: Setup) -> State:
-        return {"guide_norm": 0.0}
+        return {"guide_norm": -1.0}  # None yet.
 
     def before_training(self, stack: Stack) -> None:
         if standard := stack.draw(self.standard_share):
@@ -32,11 +32,11 @@ class FedGTST(Algorithm):
             standard.maximum("norm", standard.full_gradient().norm())
 
     def loss(self, stack: Stack, batch: Batch) -> Tensor:
-        loss = stack.criterion(batch)
-        if stack.round == 1:  # There is no guide yet.
+        loss, guide = stack.criterion(batch), stack.shared.guide_norm
+        if stack.round == 1:
             return loss
-        norm = stack.gradient_norm(loss)
-        return loss + self.xi * (norm - stack.shared.guide_norm) ** 2
+        penalty = self.xi * (stack.gradient_norm(loss) - guide) ** 2
+        return loss + penalty.where(guide >= 0, 0)  # Earlier rounds may have had no clients.
 
     def after_training(self, stack: Stack) -> None:
         if self.guide == "surrogate":

@@ -69,7 +69,7 @@ class TopK(Transform):
         return replace(payload, values=count, other_bits=payload.other_bits + 32 * count)
 
     def _count(self, size: int) -> int:
-        return max(1, math.floor(self.share * size + 0.5))
+        return max(1, math.floor(round(self.share * size, 9) + 0.5))
 
 
 @dataclass(frozen=True)
