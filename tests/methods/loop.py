@@ -91,7 +91,7 @@ class Loop:
         ids = rules.sample(
             self.server.get("sampler", {"name": "uniform"}),
             generator(self.seed, "cohort", round),
-            max(1, math.floor(wanted + Fraction(1, 2))),
+            max(1, rules.nearest(wanted)),
             self.clients,
         )
         drops = generator(self.seed, "dropout", round).random(len(ids))
@@ -144,6 +144,8 @@ class Loop:
             lengths.append(rules.length(steps, self.options["client"].get("momentum", 0)))
             if control is not None:
                 client.control = client.control - update / (lengths[-1] * lr) - control
+            if self.name == "fednova":
+                update = update / lengths[-1]
             client.kept = {k: v for k, v in model.state_dict().items() if k in self.personal}
             for transform in self.options["client"].get("transforms", []):
                 update = rules.transform(transform, update, client, self.seed, len(self.clients))
@@ -156,8 +158,7 @@ class Loop:
 
         updates = torch.stack(updates)
         if self.name == "fednova":
-            lengths = torch.tensor(lengths, dtype=torch.float64)
-            updates = (shares @ lengths) * updates / lengths[:, None]
+            updates = updates * (shares @ torch.tensor(lengths, dtype=torch.float64))
         combined = rules.aggregate(self.server.get("aggregator", {"name": "mean"}), updates, shares)
         self._move(start + self.optimizer.step(combined), models, shares)
         return row

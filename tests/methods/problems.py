@@ -53,6 +53,12 @@ def dense(input_shape, classes, width=6):
     )
 
 
+def wide(input_shape, classes, width=1000):
+    module = dense(input_shape, classes, width)
+    module[2].weight.data /= width
+    return module
+
+
 def normed(input_shape, classes, width=6):
     # A bias before BatchNorm has only rounding error for a gradient, which Adam would magnify.
     first = nn.Linear(input_shape[0], width, bias=False)
@@ -103,6 +109,10 @@ def dropping(input_shape, classes, width=6):
     module = normed(input_shape, classes, width)
     module.insert(3, nn.Dropout(0.3))
     return module
+
+
+def dropping_and_mixing(input_shape, classes, width=6):
+    return nn.Sequential(nn.Dropout(0.2), mixing(input_shape, classes, width))
 
 
 def data_for(build, task=None):

@@ -9,6 +9,10 @@ import torch
 from hpcfl.keys import generator
 
 
+def nearest(fraction):
+    return math.floor(fraction + Fraction(1, 2))
+
+
 def length(steps, momentum):
     """How far a constant gradient of 1 moves a weight at rate 1, found by taking the steps."""
     velocity = distance = 0.0
@@ -35,18 +39,16 @@ def transform(options, update, client, seed, population):
         case "clip":
             return update * min(1, options["norm"] / update.norm())
         case "topk":
-            whole = update + client.residual
+            whole, count = update + client.residual, nearest(share * len(update))
             client.residual = whole.clone()
-            client.residual[
-                whole.abs().argsort(descending=True)[: math.ceil(share * len(whole))]
-            ] = 0
+            client.residual[whole.abs().argsort(descending=True)[:count]] = 0
             return whole - client.residual
         case "quantise":
             top = update.abs().max()
             levels = torch.linspace(-top, top, 2 ** options["bits"] - 1, dtype=torch.float64)
             return levels[(update[:, None] - levels).abs().argmin(1)]
         case "flip":
-            count = math.floor(share * population + Fraction(1, 2))
+            count = nearest(share * population)
             faulty = generator(seed, "among").permutation(population) < count
             return -options.get("scale", 1) * update if faulty[client.id] else update
     raise KeyError(options["name"])

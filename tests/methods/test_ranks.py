@@ -1,0 +1,112 @@
+"""A run's saved config gives the same bits, and the same measures, on any number of MPI ranks."""
+
+import functools
+from pathlib import Path
+
+import pytest
+from methods import problems
+from methods.trials import product
+from programs import python
+
+import hpcfl
+from hpcfl.algorithms import ALGORITHMS
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "examples"
+FEDGTST = {"name": "fedgtst", "xi": 0.01, "standard_share": 0.3}
+ADAM = {"optimizer": "adam", "lr": 0.01}
+IMAGES = {
+    "model": {"name": "lenet", "norm": "batch", "dropout": 0.2},
+    "data": problems.classes((1, 8, 8), problems.SIZES * 2) | {"images": True},
+    "input": {"crop": 1, "flip": True},
+    "client": {"lr": 0.01, "momentum": 0.9},
+}
+WIDE = {"name": "mlp", "hidden": [900], "dropout": 0.2}  # Three blocks of coordinates.
+
+MAIN = {
+    "fedavg": {},
+    "fedavg-images": IMAGES,
+    "fedavg-float64": {"engine": {"precision": "float64"}},
+    "fedavg-wide": {"model": WIDE | {"hidden": [128, 128]}, "client": {"steps": 2}},
+    "fedavg-auto": {"engine": {"stack_size": "auto"}},
+    "fedgtst": {"algorithm": FEDGTST, "client": ADAM},
+    "fedgtst-standard": {"algorithm": FEDGTST | {"guide": "standard"}},
+    "fedgtst-images": IMAGES | {"algorithm": FEDGTST | {"xi": 1e-4}},
+    "fedgtst-unstackable": {
+        "algorithm": FEDGTST,
+        "model": f"{HERE}/problems.py:dropping_and_mixing",
+    },
+}
+OTHERS = {
+    **{name: {"algorithm": name} for name in ALGORITHMS if name not in MAIN},
+    "momentum": {"server": {"momentum": 0.9}},
+    **{name: {"server": {"optimizer": name}} for name in ("adam", "yogi", "adagrad")},
+    **{name: {"loss": {"adjustment": name}} for name in ("logit", "fedlc", "fedrs")},
+    "share-prior": {"loss": {"adjustment": "logit", "share_prior": True}},
+    "regression": {"task": {"name": "regression"}, "data": problems.lines()},
+    **{name: {"server": {"sampler": name}} for name in ("size", "power")},
+    "empty-rounds": {"server": {"dropout": 0.8}, "algorithm": "scaffold", "rounds": 8},
+    "clip": {"client": {"transforms": [{"name": "clip", "norm": 0.1}]}},
+    **{name: {"client": {"transforms": [name]}} for name in ("topk", "quantise", "flip")},
+    "median": {"server": {"aggregator": "median"}, "model": WIDE},
+    "trimmed": {"server": {"aggregator": {"name": "trimmed", "share": 0.25}}, "model": WIDE},
+    "own-algorithm": {"algorithm": f"{EXAMPLES}/algorithm.py:Distil"},
+    "noise": {
+        "algorithm": f"{HERE}/noisy.py:Algorithm",
+        "server": {"aggregator": f"{HERE}/noisy.py:Aggregator"},
+        "model": WIDE,
+    },
+    "own-task": {"task": f"{EXAMPLES}/task.py:Focal"},
+    "own-sampler": {"server": {"sampler": f"{EXAMPLES}/sampler.py:LongestWait"}},
+    "own-transform": {"client": {"transforms": [f"{EXAMPLES}/transform.py:Signs"]}},
+    "own-aggregator": {"server": {"aggregator": f"{EXAMPLES}/aggregator.py:Krum"}, "model": WIDE},
+}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
+
+    @functools.cache
+    def run(name):
+        options = (MAIN | OTHERS)[name]
+        common = {
+            "model": f"{HERE}/problems.py:dropping",
+            "data": problems.classes(sizes=(*problems.SIZES, 150, 120, 6)),
+            "evaluate": {"gradient_statistics": True},
+            "rounds": 3,
+        }
+        tables = {
+            "server": {"participation": 0.7, "dropout": 0.1},
+            "client": {"batch_size": 8},
+            "engine": {"precision": "float32", "stack_size": 2},
+        }
+        merged = {table: values | options.get(table, {}) for table, values in tables.items()}
+        return product(folder / name, **common | options | merged)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def replayed(tmp_path_factory, original):
+    @functools.cache
+    def launch(ranks):
+        out = tmp_path_factory.mktemp(f"ranks-{ranks}")
+        runs = [original(name).path for name in (OTHERS if ranks == 3 else MAIN)]
+        return out, python(HERE / "replay.py", out, *runs, ranks=ranks)
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name"),
+    [(ranks, name) for ranks in (1, 2, 5) for name in MAIN] + [(3, name) for name in OTHERS],
+)
+def test_same_bits(original, replayed, ranks, name):
+    out, process = replayed(ranks)
+    assert process.returncode == 0, process.stderr
+    runs = first, again = original(name), hpcfl.load(out / name)
+    assert (first.result["ranks"], again.result["ranks"]) == (1, ranks)
+    assert len({(run.path / "model.safetensors").read_bytes() for run in runs}) == 1
+    for row, other in zip(first.metrics, again.metrics, strict=True):
+        assert row | {"seconds": 0} == other | {"seconds": 0}
