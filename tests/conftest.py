@@ -9,6 +9,9 @@ def private_home(tmp_path_factory):
     """Stores go to a folder of the test session, for subprocesses too."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HPCFL_HOME", str(tmp_path_factory.mktemp("home")))
+        # No test may reach a data set's official address.
+        patch.setenv("HPCFL_MIRRORS", "http://127.0.0.1:9/")
+        patch.setenv("NO_PROXY", "127.0.0.1")
         yield
 
 

@@ -66,12 +66,9 @@ class Combiner:
         news = {name: slot for name, slot in tally.slots.items() if self._known.get(name) != slot}
         raised = [tally.fault is not None, bool(news), *flags, *(n in tally.slots for n in names)]
         maxima = [name for name in names if self._known[name].kind in ("max", "each")]
-        header = torch.tensor(raised, dtype=torch.float64).to(self._hardware.device)
-        pieces = [header, *self._totals(tally, maxima, len(cohort))]
-        packed = torch.cat(pieces)
-        self._world.max_(packed)
-        header, *totals = packed.split(list(map(len, pieces)))
-        faulted, any_news, *raised = map(bool, header.tolist())
+        own = self._totals(tally, maxima, len(cohort))
+        agreed, totals = _agree(raised, own, self._world, self._hardware.device)
+        faulted, any_news, *raised = agreed
 
         if faulted:
             client, reason = min(fault for fault in self._world.gather(tally.fault) if fault)
@@ -104,3 +101,14 @@ class Combiner:
             else self._known[name].blank(cohort, self._hardware.device)
             for name in names
         ]
+
+
+def _agree(
+    flags: list[bool], maxima: list[Tensor], world: World, device: torch.device
+) -> tuple[list[bool], list[Tensor]]:
+    """The Allreduce(MAX)."""
+    pieces = [torch.tensor(flags, dtype=torch.float64).to(device), *maxima]
+    packed = torch.cat(pieces)
+    world.max_(packed)
+    header, *maxima = packed.split(list(map(len, pieces)))
+    return list(map(bool, header.tolist())), maxima

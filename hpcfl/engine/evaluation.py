@@ -12,7 +12,7 @@ from hpcfl.algorithms.tasks import Samples, Task
 from hpcfl.engine.feed import Feed
 from hpcfl.engine.parts import sample_losses, shape_of
 from hpcfl.errors import HpcflError
-from hpcfl.models.network import Network
+from hpcfl.models.network import Network, row_major
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
 
@@ -36,7 +36,7 @@ def each_chunk(
     results = []
     for number, rows in numbered:
         samples = feed.samples(rows)
-        samples["x"] = samples["x"].contiguous()
+        samples["x"] = row_major(samples["x"])
         with seeded(number, samples["x"].device):  # Some modules draw in eval mode too.
             results.append((number, work(samples)))
     return results

@@ -145,6 +145,7 @@ class Federation:
             for clients in stacks:
                 kept = self.states.read(clients, hardware.device)
                 work(Stack(self.shop, round, tally, clients, kept), tally)
+                self.shop.feed.split.release()
         except NotRepresentable as fault:
             tally.fault = fault.args
         if self._marks() != before:

@@ -155,3 +155,11 @@ def _find_head(module: nn.Module, name: str | None, example: Tensor) -> str | No
             )
         module(example)
     return order[-1] if order else None
+
+
+def row_major(tensor: Tensor) -> Tensor:
+    """As users' modules expect it, since they may call `view`.
+
+    `contiguous` is not enough: with one channel, a tensor can still pass for channels-last.
+    """
+    return tensor.contiguous().view(-1).view(tensor.shape)

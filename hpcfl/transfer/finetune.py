@@ -21,7 +21,7 @@ from hpcfl.engine.parts import sample_losses
 from hpcfl.engine.stacking.plain import one_value_rule
 from hpcfl.errors import DivergedError, InputError
 from hpcfl.keys import generator, key
-from hpcfl.models.network import Network
+from hpcfl.models.network import Network, row_major
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
 from hpcfl.options import BelowOne, Count, NonNegative, Options, Positive
@@ -165,7 +165,7 @@ class Target:
         ]
         for rows in self._batches():
             samples = read(rows)
-            loss = sample_losses(self._task, model(samples["x"].contiguous()), samples).mean()
+            loss = sample_losses(self._task, model(row_major(samples["x"])), samples).mean()
             found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
             gradients = dict(zip(parameters, found, strict=True))
             for optimizer, names in groups:

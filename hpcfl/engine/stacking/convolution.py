@@ -73,7 +73,7 @@ def _without_idle_taps(x: Tensor, w: Tensor, plain: Convolution) -> tuple[Tensor
     ):
         return w, plain
     taps = w[:, :, top : top + x.shape[2], left : left + x.shape[3]]
-    return _last(taps), replace(plain, padding=(0, 0))
+    return taps.contiguous(memory_format=_LAST), replace(plain, padding=(0, 0))
 
 
 def _is_thin(x: Tensor, w: Tensor, convolution: Convolution) -> bool:
@@ -124,7 +124,11 @@ class _OnPhases:
 
 
 def _last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=_LAST)
+    tensor = tensor.contiguous(memory_format=_LAST)
+    # An axis of length 1 may keep any stride, and some kernels then mistake the layout.
+    _, channels, height, width = tensor.shape
+    strides = (height * width * channels, 1, width * channels, channels)
+    return tensor if tensor.stride() == strides else tensor.as_strided(tensor.shape, strides)
 
 
 def _blank(like: Tensor, *shape: int) -> Tensor:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hpcfl.engine.stacking.call import Call
-from hpcfl.models.network import Network
+from hpcfl.models.network import Network, row_major
 
 
 def set_mode(network: Network, training: bool) -> None:
@@ -43,22 +44,31 @@ class PlainRunner:
         self.obstacle = obstacle
         self.linear_rows: Mapping[str, int] = {}
         self._network = network
-        self._buffers = {name for name, _ in network.module.named_buffers()}
+        self._buffers = [name for name, _ in network.module.named_buffers()]
+        names = {id(tensor): name for name, tensor in network.tensors().items()}
+        self._places: list[tuple[dict[str, Any], str, str]] = [
+            (table, attribute, names[id(tensor)])
+            for module in network.module.modules()
+            for table in (module._parameters, module._buffers)
+            for attribute, tensor in table.items()
+            if tensor is not None
+        ]
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:
-        network, known = self._network, self._network.tensors()
-        tensors = {k: value[0].contiguous() for k, value in call.tensors.items() if k in known}
+        network = self._network
+        tensors = {name: row_major(tensor[0]) for name, tensor in call.tensors.items()}
         # Copies, so that a buffer is kept whether the module changes it in place or replaces it.
         tensors.update({name: tensors[name].clone() for name in self._buffers})
         set_mode(network, call.training)
         with ExitStack() as contexts:
+            contexts.enter_context(self._holding(tensors))
             contexts.enter_context(one_value_rule(network))
             # The fused attention kernels have no second derivative.
             contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
             if call.low_precision:
                 contexts.enter_context(torch.autocast(x.device.type, call.low_precision))
             seen = [] if call.features is None else contexts.enter_context(network.watching_head())
-            output = torch.func.functional_call(network.module, tensors, x[0].contiguous())
+            output = network.module(row_major(x[0]))
         if call.updates_buffers:
             with torch.no_grad():
                 for name in self._buffers:
@@ -66,3 +76,20 @@ class PlainRunner:
         if call.features is not None:
             call.features.extend(features[None] for features in seen)
         return output[None]
+
+    @contextmanager
+    def _holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
+        """Put the tensors in the module for a while. Afterwards they are what it left there.
+
+        `torch.func.functional_call` fails to restore a layer that is registered under two names.
+        """
+        places = [
+            (table, key, name, table[key]) for table, key, name in self._places if name in tensors
+        ]
+        try:
+            for table, key, name, _ in places:
+                table[key] = tensors[name]
+            yield
+        finally:
+            for table, key, name, own in places:
+                tensors[name], table[key] = table[key], own
