@@ -1,5 +1,6 @@
 """Decide which figures a report has. Each is drawn only when it is asked for."""
 
+import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -46,13 +47,13 @@ class Charts:
     def __iter__(self) -> Iterator[Chart]:
         tasks = {metric for record in self._records for metric in record.result.get("better", ())}
         tasks |= {name.removeprefix("test_") for name in self._names if name.startswith("test_")}
-        scores = [n for n in self._names if n.startswith(_SCORES) and any(m in n for m in tasks)]
-        others = tasks - set(self._metrics)
+        scores = {name: metric for name in self._names if (metric := _metric_of(name, tasks))}
         main = [
             name
             for prefix in _SCORES
-            for name in scores
-            if name.startswith(prefix) and _is_about(name, self._metrics, others)
+            for name, metric in scores.items()
+            if name.startswith(prefix) and metric in self._metrics
+            if not name.endswith("_std") and "_validation_" not in name
         ]
         for name in dict.fromkeys([*main, "train_loss", "test_loss"]):
             yield from self._curves("Learning", name)
@@ -165,11 +166,11 @@ class Charts:
             yield Chart("Cost and data", "classes", title, caption, draw)
 
 
-def _is_about(name: str, metrics: Sequence[str], others: set[str]) -> bool:
-    """`test_accuracy` is about accuracy, and `test_balanced_accuracy` is not."""
-    stem = name.removesuffix("_mean").removesuffix("_worst")
-    ends = [metric for metric in (*metrics, *others) if stem.endswith(f"_{metric}")]
-    return bool(ends) and max(ends, key=len) in metrics and "_validation_" not in name
+def _metric_of(name: str, metrics: set[str]) -> str | None:
+    """The task's metric that a score measures: for `test_balanced_accuracy`, not `accuracy`."""
+    stem = re.sub("_(mean|std|worst)$", "", name) if name.startswith("client_") else name
+    ends = [metric for metric in metrics if stem.endswith(f"_{metric}")]
+    return max(ends, key=len) if ends and name.startswith(_SCORES) else None
 
 
 def _axis(name: str) -> str:

@@ -105,7 +105,8 @@ class Layout:
 
     def row_label(self, row: Place) -> str:
         is_variant = any(set(row) <= set(variant) for variant in self._variants)
-        return (self.labels.of(row) or "all runs") + (" (variant)" if is_variant else "")
+        telling = [pair for pair in row if pair[0] in METHOD or pair[1] != "none"] or row
+        return (self.labels.of(telling) or "all runs") + (" (variant)" if is_variant else "")
 
     def baseline(self, name: str | None) -> Place:
         """The row of that name. By default the first, which is FedAvg where it ran."""
@@ -117,7 +118,7 @@ class Layout:
             )
             return next(plain, self.rows[0])
         for row in self.rows:
-            if name in (self.row_label(row), self.labels.of(row)):
+            if self.row_label(row) in (name, f"{name} (variant)"):
                 return row
         quoted = [f'"{self.row_label(row)}"' for row in self.rows]
         raise InputError(f"--baseline: no row is called {name!r}; {suggest(name, quoted)}")

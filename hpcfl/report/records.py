@@ -167,7 +167,7 @@ def _read(record: Record, path: Path) -> Record:
 
 
 def _curves(rows: list[dict[str, Any]]) -> dict[str, Curve]:
-    rows = list({row["round"]: row for row in rows}.values())
+    rows = [row for _, row in sorted({row["round"]: row for row in rows}.items())]
     rounds, curves = np.array([row["round"] for row in rows], np.int32), {}
     for name in dict.fromkeys(name for row in rows for name in row if name != "round"):
         try:

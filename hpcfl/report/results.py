@@ -101,7 +101,7 @@ def results_table(layout: Layout, measure: Measure, baseline: Place) -> Table:
     elif compares:
         differences = [
             [
-                Entry(f"{label(row)} {_MINUS} {label(baseline)}"),
+                Entry(f"Δ {label(row)}"),
                 *(numbers.difference(gains.get((row, column))) for column in columns),
             ]
             for row in layout.rows
@@ -118,7 +118,15 @@ def results_table(layout: Layout, measure: Measure, baseline: Place) -> Table:
         for column, summary in found.items()
     ]
     blocks = [block for block in (methods, untrained, differences) if block]
-    return Table(measure.label, records, _notes(layout, compares, bool(floors)), header, blocks)
+    notes = ["Test data; mean ± standard deviation (number of seeds)."]
+    if compares:
+        subject = (
+            f"Δ is the difference from {label(baseline)}," if differences else "Differences are"
+        )
+        notes.append(f"{subject} paired by seed, with a 95% confidence interval.")
+    if floors:
+        notes.append("Untrained features: the same fine-tuning, without pretraining.")
+    return Table(measure.label, records, notes + _caveats(layout), header, blocks)
 
 
 def summary_fields(summary: Summary | None, prefix: str = "") -> dict[str, Any]:
@@ -179,12 +187,8 @@ def _floors(layout: Layout, measure: Measure) -> dict[str, dict[Place, Summary]]
     }
 
 
-def _notes(layout: Layout, compares: bool, has_floor: bool) -> list[str]:
-    notes = ["Test data; mean ± standard deviation (number of seeds)."]
-    if compares:
-        notes.append("Differences are paired by seed, with a 95% confidence interval.")
-    if has_floor:
-        notes.append("Untrained features: the same fine-tuning, without pretraining.")
+def _caveats(layout: Layout) -> list[str]:
+    notes = []
     if criteria := dict.fromkeys(str(c.criterion) for c in layout.cells.values() if c.criterion):
         notes.append(f"Tuned on {' or '.join(criteria)}: {', '.join(layout.tuned)}.")
         contested = (s for cell in layout.cells.values() if cell.criterion for s in cell.candidates)

@@ -3,10 +3,12 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, TypeVar
+
+import numpy as np
 
 from hpcfl.config.layers import NAMED_TABLES, leaves
 from hpcfl.report.records import Record, is_number
@@ -109,21 +111,25 @@ def _settle_partition_seeds(options: Mapping[Record, Options]) -> None:
 
 
 def _add_contents(options: Mapping[Record, Options]) -> None:
-    """Runs with equal options are still other settings if their code or data differed."""
-    for family in group(options, lambda record: frozenset(options[record].items())).values():
-        contents = {record: _contents(record) for record in family}
-        for key in {key for found in contents.values() for key in found}:
-            if len({found[key] for found in contents.values() if key in found}) > 1:
-                for record in family:
-                    options[record][key] = contents[record].get(key)
+    """Where one name has stood for different code or data, its hash becomes an option."""
+    found = [
+        (record, *content) for record in options for content in _contents(record, options[record])
+    ]
+    for uses in group(found, lambda use: use[1:3]).values():
+        if len({digest for *_, digest in uses}) > 1:
+            for record, key, _, digest in uses:
+                options[record][key] = digest[:8]
 
 
-def _contents(record: Record) -> dict[str, str]:
-    code, data = record.facts.get("code", {}), record.facts.get("data", {})
-    # The source's hash covers its partition, and so changes with the seed.
-    contents = {f"{place}.content": data[place] for place in data if place != "source"}
-    contents |= {f"code.{PurePath(name).name}": digest for name, digest in code.items()}
-    return {key: digest[:8] for key, digest in contents.items()}
+def _contents(record: Record, table: Options) -> Iterator[tuple[str, Hashable, str]]:
+    """(key, all else that its hash depends on, hash)"""
+    for name, digest in record.facts.get("code", {}).items():
+        yield f"code.{PurePath(name).name}", name, digest
+    for place, digest in record.facts.get("data", {}).items():
+        inputs = {k: v for k, v in table.items() if f"{k}.".startswith((f"{place}.", "task."))}
+        if place == "source":
+            inputs |= {"partition": _spelt(record.config.get("partition"))}
+        yield f"{place}.content", frozenset(inputs.items()), digest
 
 
 def _all_but(table: Options, key: str) -> frozenset[tuple[str, Any]]:
@@ -133,7 +139,7 @@ def _all_but(table: Options, key: str) -> frozenset[tuple[str, Any]]:
 def _choices(tables: Sequence[Options]) -> list[Options]:
     """A part's own option varies only if it does so among the runs of that part."""
     choices: list[Options] = [{} for _ in tables]
-    for key in dict.fromkeys(key for table in tables for key in table):
+    for key in dict.fromkeys([*METHOD, *(key for table in tables for key in table)]):
         owners = [f"{name}.name" for name in NAMED_TABLES if key.startswith(f"{name}.")]
         owner = owners[0] if owners and key not in owners else ""
         for peers in group(enumerate(tables), lambda pair: pair[1].get(owner)).values():  # noqa: B023
@@ -173,12 +179,18 @@ class Labels:
             name = PurePath(value).name
             return name if value.startswith("/") and self._uses[name] == 1 else value
         if is_number(value):
-            return repr(value).removesuffix(".0").replace("e-0", "e-")
+            if isinstance(value, float) and value and not 1e-3 <= abs(value) < 1e6:
+                return np.format_float_scientific(value, trim="-", exp_digits=1)
+            return repr(value).removesuffix(".0")
         return "unset" if value is None else str(value).lower()
 
     def of(self, pairs: Iterable[tuple[str, Any]]) -> str:
         words = []
         for key, value in pairs:
-            short = re.sub(r"^(algorithm|partition)\.(?!seed$)|\.(name|dataset)$", "", key)
+            short = re.sub(
+                r"^(algorithm|partition)\.(?!seed$)|^loss\.(?=adjustment)|\.(name|dataset)$",
+                "",
+                key,
+            )
             words.append(self.value(value) if key in METHOD else f"{short}={self.value(value)}")
         return ", ".join(words)

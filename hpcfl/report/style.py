@@ -106,7 +106,7 @@ def add_legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) ->
     """Below the axes, where it hides nothing. The figure grows to hold it."""
     texts = [literal(label) for label in labels]
     longest = max(len(line) for text in texts for line in text.split("\n"))
-    columns = max(1, min(len(texts), 4, 58 // (longest + 7)))
+    columns = max(1, min(len(texts), 4, 60 // (longest + 7)))
     lines = sum(text.count("\n") + 1 for text in texts)
     figure.set_figheight(figure.get_figheight() + 0.15 * -(-lines // columns) + 0.08)
     blanks = [" "] * len(texts)

@@ -13,7 +13,7 @@ from rich.text import Text
 from hpcfl.report.text import for_csv, for_latex, for_markdown, printable
 
 _ROWS_IN_A_FLOAT = 40
-_LATEX_WIDTH = 100
+_LATEX_WIDTH = 112
 """In characters: about what fits across a page in LaTeX's small type."""
 
 

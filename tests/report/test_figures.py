@@ -52,7 +52,7 @@ def test_against_an_option_the_other_options_are_chosen_on_validation(tmp_path):
 def test_every_figure_has_labelled_axes_and_a_method_keeps_its_colour(tmp_path):
     for name, options, own in [
         ("a", {}, {"gradient_norm": 1, "gradient_variance": 2}),
-        ("b", FEDGTST, {"guide_norm": 3, "my_metric": 4}),
+        ("b", FEDGTST, {"guide_norm": 3, "client_loss_gap": 4}),
     ]:
         for clients in (10, 20):
             rows = [row | own for row in accuracies(0.1, 0.2)] if clients == 10 else []
@@ -61,7 +61,7 @@ def test_every_figure_has_labelled_axes_and_a_method_keeps_its_colour(tmp_path):
     figures = dict(Report(tmp_path).figures)
     assert {name.removesuffix("-clients-10").removesuffix("-clients-20") for name in figures} == {
         *("test_accuracy", "test_accuracy_by_bytes", "target_accuracy_by_partition-clients"),
-        *("guide_norm", "gradient_norm", "gradient_variance", "my_metric", "time", "classes"),
+        *("guide_norm", "gradient_norm", "gradient_variance", "client_loss_gap", "time", "classes"),
     }
     seen = set()
     for name, figure in figures.items():

@@ -86,7 +86,7 @@ def test_methods_are_rows_and_conditions_are_columns(tmp_path):
         "| --- | --- | --- |",
         "| fedavg | 2.0 (1) | 10.0 (1) |",
         "| fedgtst | **52.0** (1) | **60.0** (1) |",
-        "| fedgtst \N{MINUS SIGN} fedavg | +50.0 (1) | +50.0 (1) |",
+        "| Δ fedgtst | +50.0 (1) | +50.0 (1) |",
     ]
     turned = Report(tmp_path, rows="partition.clients", columns="algorithm.name")
     assert "| clients=20 | 2.0 (1) | 52.0 (1) |" in turned.tables["target_accuracy"].markdown()
@@ -96,6 +96,15 @@ def test_scores_on_other_data_are_not_compared(tmp_path):
     write_seeds(tmp_path, "a", target_accuracy=[0.5])
     write_seeds(tmp_path, "b", FEDGTST | {"source.dataset": "mnist"}, target_accuracy=[0.9])
     assert by_method(Report(tmp_path))["fedgtst"]["difference"] is None
+
+
+@pytest.mark.parametrize("place", ["source", "target"])
+def test_nor_are_scores_on_a_file_that_changed_between_methods(tmp_path, place):
+    for name, options in [("a", {}), ("b", FEDGTST)]:
+        facts = {"data": {place: name * 24}}
+        write_run(tmp_path / name, 0, options, facts=facts, target_accuracy=0.5)
+    found = by_method(Report(tmp_path))["fedgtst"]
+    assert (found[f"{place}.content"], found["difference"]) == ("bbbbbbbb", None)
 
 
 def test_an_arm_names_its_row_and_its_options_are_listed(tmp_path):
