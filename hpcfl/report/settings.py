@@ -126,7 +126,11 @@ def _contents(record: Record, table: Options) -> Iterator[tuple[str, Hashable, s
     for name, digest in record.facts.get("code", {}).items():
         yield f"code.{PurePath(name).name}", name, digest
     for place, digest in record.facts.get("data", {}).items():
-        inputs = {k: v for k, v in table.items() if f"{k}.".startswith((f"{place}.", "task."))}
+        inputs = {
+            k: v
+            for k, v in table.items()
+            if f"{k}.".startswith((f"{place}.", "task.", "input.size."))
+        }
         if place == "source":
             inputs |= {"partition": _spelt(record.config.get("partition"))}
         yield f"{place}.content", frozenset(inputs.items()), digest
