@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench gpu-check
 
 install: $(READY)
 
@@ -14,6 +15,7 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/hpcfl run demo --out runs/demo -n 2
+	$(BIN)/hpcfl report runs/demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2
@@ -23,5 +25,22 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
-	$(BIN)/python benchmarks/speed.py
+# BLAZEFL=1 adds BlazeFL, which needs micromamba and a large download of torch.
+PEERS := --pfl .venv-pfl/bin/python $(if $(BLAZEFL),--blazefl .venv-blazefl/bin/python)
+
+bench: $(READY) .venv-pfl/.installed $(if $(BLAZEFL),.venv-blazefl/.installed)
+	$(BIN)/python benchmarks/speed.py $(PEERS)
+
+.venv-pfl/.installed:
+	$(PYTHON) -m venv .venv-pfl
+	.venv-pfl/bin/python -m pip install --quiet $(TORCH) "pfl[pytorch]==0.6.0" pydantic
+	touch $@
+
+.venv-blazefl/.installed:
+	test -d .venv-blazefl || micromamba create -y -p $(CURDIR)/.venv-blazefl -c conda-forge \
+		python-freethreading=3.14 pip
+	.venv-blazefl/bin/python -m pip install --quiet $(TORCH) blazefl==3.0.0 numpy pydantic tqdm
+	touch $@
+
+gpu-check: $(READY)
+	$(BIN)/python benchmarks/gpu_check.py

@@ -77,7 +77,9 @@ def create(
 
 class _Arguments(Options):
     # Not strict, so that a TOML list can fill a tuple.
-    model_config = ConfigDict(strict=False, arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        strict=False, arbitrary_types_allowed=True, use_attribute_docstrings=False
+    )
 
 
 class _OpenArguments(_Arguments):
