@@ -1,4 +1,4 @@
-"""hpcfl sweep, hpcfl status, hpcfl cancel"""
+"""hpcfl sweep, hpcfl status, hpcfl cancel, hpcfl doctor"""
 
 import sys
 from collections import Counter, defaultdict
@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 
 import hpcfl
-from hpcfl.cli.arguments import Force, Out
-from hpcfl.errors import InputError
+from hpcfl.cli.arguments import Force, Out, Ranks
+from hpcfl.errors import HpcflError, InputError
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that --out named.")]
 _NAMED_FAILURES = 3
 
 
 def register(app: typer.Typer) -> None:
-    for command in (sweep, status, cancel):
+    for command in (sweep, status, cancel, doctor):
         app.command()(command)
 
 
@@ -102,6 +102,18 @@ def status(
 def cancel(folder: Folder) -> None:
     """Stop a sweep's jobs. Running runs save first, and the sweep's command resumes them."""
     print(f"cancelled {hpcfl.Sweep(folder).cancel()} job(s)")
+
+
+def doctor(ranks: Ranks = None) -> None:
+    """Check MPI, its launcher, the devices and the stores' folder. Try it under srun too."""
+    from hpcfl.cluster.doctor import Doctor
+
+    if ranks is not None and ranks < 1:
+        raise InputError(f"-n: must be at least 1, got {ranks}")
+    examination = Doctor()
+    examination.examine(ranks)
+    if examination.problems:
+        raise HpcflError(f"found {examination.problems} problem(s)")
 
 
 def _slurm_table(texts: list[str]) -> dict[str, Any]:

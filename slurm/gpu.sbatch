@@ -1,0 +1,52 @@
+#!/bin/bash
+# One run on GPU nodes, with a rank for each GPU. It saves and requeues itself before the time limit.
+#
+#   sbatch slurm/gpu.sbatch mnist-to-mnistm rounds=500 --out runs/first
+#
+#SBATCH --job-name=hpcfl
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+# ---- Your site's settings. Options given to sbatch replace these. ----
+##SBATCH --account=NAME
+##SBATCH --partition=NAME
+#SBATCH --time=4:00:00
+#SBATCH --nodes=2
+#SBATCH --gpus-per-node=4
+#SBATCH --ntasks-per-node=4 # As many as GPUs.
+#SBATCH --cpus-per-task=2
+# module load python; source ~/hpcfl/.venv/bin/activate
+# export HPCFL_HOME=$SCRATCH/hpcfl
+MPI=${SLURM_MPI_TYPE:-pmi2} # pmi2 for MPICH, pmix for Open MPI; `hpcfl doctor` says which.
+MOST_REQUEUES=100
+# ----------------------------------------------------------------------
+
+requeue() {
+    if ((${SLURM_RESTART_COUNT:-0} >= MOST_REQUEUES)); then
+        echo "not requeued: MOST_REQUEUES is used up; submit again to go on" >&2
+        exit 75
+    fi
+    # The last task of an array has the whole array's number as its SLURM_JOB_ID.
+    scontrol requeue "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}"
+    exit
+}
+
+# Asked for by name, a missing GPU is an error, not a slow run on the CPU.
+[[ " $*" == *" engine.device="* ]] || set -- "$@" engine.device=cuda
+
+# After the warning, the round in progress has 240 seconds to end and be saved.
+deadline=
+trap 'deadline=$((SECONDS + 240)); kill -USR1 "$step"' USR1
+trap : TERM # On preemption the ranks save, and SLURM requeues the job by itself.
+
+srun --mpi="$MPI" --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --unbuffered \
+    python -m hpcfl run "$@" &
+step=$!
+while kill -0 "$step" 2>/dev/null; do
+    if [[ $deadline ]] && ((SECONDS > deadline)); then requeue; fi
+    sleep 1
+done
+wait "$step"
+code=$? # 0 finished, 1 failed, 2 bad input; anything else can be resumed.
+if [[ $deadline ]] && ((code > 2)); then requeue; fi
+exit "$code"

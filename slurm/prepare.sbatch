@@ -1,0 +1,34 @@
+#!/bin/bash
+# Build a config's stores ahead of its runs. Stores that are done are kept when it requeues itself.
+#
+#   sbatch slurm/prepare.sbatch mnist-to-mnistm source.root=data/mnist
+#
+#SBATCH --job-name=hpcfl
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+# ---- Your site's settings. Options given to sbatch replace these. ----
+##SBATCH --account=NAME
+##SBATCH --partition=NAME
+#SBATCH --time=4:00:00
+#SBATCH --ntasks=1
+#SBATCH --cpus-per-task=2
+#SBATCH --mem=16G
+# module load python; source ~/hpcfl/.venv/bin/activate
+# export HPCFL_HOME=$SCRATCH/hpcfl
+MOST_REQUEUES=3
+# ----------------------------------------------------------------------
+
+requeue() {
+    if ((${SLURM_RESTART_COUNT:-0} >= MOST_REQUEUES)); then
+        echo "not requeued: MOST_REQUEUES is used up; submit again to go on" >&2
+        exit 75
+    fi
+    # The last task of an array has the whole array's number as its SLURM_JOB_ID.
+    scontrol requeue "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}"
+    exit
+}
+
+trap requeue USR1
+python -m hpcfl data prepare "$@" &
+wait $!
