@@ -22,6 +22,7 @@ from hpcfl.runs import checkpoints
 from hpcfl.runs.folder import RunFolder
 from hpcfl.runs.progress import Display
 from hpcfl.runs.signals import StopSignals
+from hpcfl.runs.tensorboard import Board
 from hpcfl.transfer.finetune import Target
 
 
@@ -41,6 +42,7 @@ class Pretraining:
         self.is_personal = bool(shop.network.tensors().keys() & set(federation.start.personal))
         """Whether part of the model itself stays with the clients."""
         self.round = 0
+        self._board = Board(config.tensorboard)
         if config.evaluate.patience:
             self._check_early_stopping()
 
@@ -67,6 +69,7 @@ class Pretraining:
                 with self._clock.section("saving"):
                     if world.rank == 0:
                         folder.log(row, durably=saves)
+                        self._board.log(row)
                     if saves:
                         self._save(folder)
                         saved_at = time.monotonic()
@@ -179,6 +182,7 @@ class Pretraining:
             display.say(f"resuming after round {found.round}")
         if missing := self._world.first(lambda: folder.rewind(self.round)):
             display.say(f"warning: metrics.jsonl has lost {missing} of its rows")
+        self._world.first(lambda: self._board.start(folder.run))
 
     def _check_early_stopping(self) -> None:
         if "validation" not in self._feeds or not self._config.evaluate.every:

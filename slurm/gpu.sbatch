@@ -39,7 +39,7 @@ deadline=
 trap 'deadline=$((SECONDS + 240)); kill -USR1 "$step"' USR1
 trap : TERM # On preemption the ranks save, and SLURM requeues the job by itself.
 
-srun --mpi="$MPI" --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --unbuffered \
+srun --mpi="$MPI" --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     python -m hpcfl run "$@" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do

@@ -87,7 +87,7 @@ def launch(
     variables = environment(ranks)
     if sys.stdout.isatty() and not orders[0].log:  # The launcher copies the ranks' output here.
         variables |= {"FORCE_COLOR": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
-    with tempfile.TemporaryDirectory(None, "hpcfl-", _seen_by_ranks(orders[0]), True) as scratch:
+    with tempfile.TemporaryDirectory(None, ".hpcfl-", _seen_by_ranks(orders[0]), True) as scratch:
         folder = Path(scratch)
         (folder / "orders").write_bytes(pickle.dumps(list(orders)))
         command = [*launcher, sys.executable, "-m", "hpcfl.cluster.rank", scratch]

@@ -70,8 +70,11 @@ def check(points: Sequence[Point], out: Path) -> list[Candidate]:
     return list(candidates.values())
 
 
-def prepare(candidates: Sequence[Candidate], states: Mapping[str, str]) -> None:
+def prepare(candidates: Sequence[Candidate], ledger: Ledger, states: Mapping[str, str]) -> None:
     """Build each store once, and try each kind of run up to its first round."""
+    pretrained = defaultdict(set)
+    for entry in ledger.runs:
+        pretrained[entry["pretraining"]].add(entry.get("after") or entry["folder"])
     built: dict[str, dict[str, Path]] = {}
     rehearsed = set()
     for candidate in candidates:
@@ -85,9 +88,14 @@ def prepare(candidates: Sequence[Candidate], states: Mapping[str, str]) -> None:
         with _about(candidate.point):
             if data not in built:
                 built[data] = candidate.assembly.prepare_stores()
-            if run.record:
-                require_same_data(run, {place: path.name for place, path in built[data].items()})
-            if states[candidate.entry["folder"]] not in OVER + ACTIVE and kind not in rehearsed:
+            if seen := run.record.get("data"):  # No target, if its shared pretraining diverged.
+                require_same_data(run, {k: v.name for k, v in built[data].items() if k in seen})
+            if states[candidate.entry["folder"]] in OVER + ACTIVE:
+                continue
+            for folder in pretrained[candidate.entry["pretraining"]]:
+                if (other := Run(ledger.folder / folder)).record:
+                    require_same_data(other, {"source": built[data]["source"].name})
+            if kind not in rehearsed:
                 rehearse(candidate.assembly, built[data])
                 rehearsed.add(kind)
 

@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import shutil
 import sys
 import threading
 from pathlib import Path
@@ -28,7 +27,7 @@ def main(folder: Path) -> None:
 
     ignore_stop_signals()
     if launched_rank() == 0:
-        threading.Thread(target=_end_with_caller, args=[os.dup(0), folder], daemon=True).start()
+        threading.Thread(target=_end_with_caller, args=[os.dup(0)], daemon=True).start()
     try:
         with StopSignals() as signals:
             world = connect()
@@ -51,10 +50,9 @@ def main(folder: Path) -> None:
         hand_back(explain(error))
 
 
-def _end_with_caller(lifeline: int, folder: Path) -> None:
+def _end_with_caller(lifeline: int) -> None:
     """The launcher ends the other ranks in turn. One that passes on no input sends no byte."""
     if os.read(lifeline, 1) and not os.read(lifeline, 1):
-        shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
 

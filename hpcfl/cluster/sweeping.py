@@ -50,9 +50,10 @@ class Sweeping:
         """What `start` would do. No store is built, and the sweep's folder is not touched."""
         ledger, states = self._enter()
         units = plan.arrange(self._candidates, ledger, states)
+        parents = {entry["folder"]: entry.get("after") for entry in ledger.runs}
         for candidate in self._candidates:
-            folder, after = candidate.entry["folder"], candidate.entry.get("after")
-            shares = f"  (fine-tunes {after})" if after else ""
+            folder = candidate.entry["folder"]
+            shares = f"  (fine-tunes {parents[folder]})" if parents[folder] else ""
             self._say(f"{folder}  {states[folder]}  {candidate.point}{shares}")
         self._say(self._summary(states))
         if self._site and units:
@@ -66,7 +67,7 @@ class Sweeping:
             )
         with StopSignals() as signals:
             with signals.urgent():
-                plan.prepare(self._candidates, self._enter()[1])
+                plan.prepare(self._candidates, *self._enter())
             with self._claim() as token:
                 ledger, states = self._enter()
                 units = plan.arrange(self._candidates, ledger, states)

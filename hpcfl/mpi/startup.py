@@ -20,6 +20,9 @@ from hpcfl.mpi.world import World
 def connect() -> World:
     """This process's world. MPI is loaded only under a launcher: that keeps `-n` possible later."""
     expected = launched_ranks()
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and "FORCE_COLOR" not in os.environ:
+        # Open MPI gives ranks a terminal even if their output ends in a log. rich reads this.
+        os.environ.setdefault("TTY_COMPATIBLE", "0")
     if expected == 1 or not (under_launcher() or "mpi4py.MPI" in sys.modules):
         return World()
     try:

@@ -113,8 +113,10 @@ def slurm_job() -> str | None:
 
 
 def _claims(folder: Path) -> dict[Path, dict[str, Any]]:
-    found = {}
-    for path in folder.glob(f"{_PREFIX}*"):
+    found, names = {}, []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        names = os.listdir(folder)  # noqa: PTH208 (Several times as fast, which status needs.)
+    for path in (folder / name for name in names if name.startswith(_PREFIX)):
         # Opened before the time is read, since that makes NFS ask the server anew.
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             try:

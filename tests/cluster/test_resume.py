@@ -1,0 +1,168 @@
+"""Whatever breaks a run off, it ends with the bits of an unbroken one."""
+
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import programs
+import pytest
+from cluster import on_ranks as scripted
+from cluster.scenes import FAULTY, HERE, STATEFUL, contents, on_ranks, outcome
+
+import hpcfl
+from hpcfl.algorithms import ALGORITHMS
+
+PARTS = {
+    **{name: [f"algorithm={name}"] for name in ALGORITHMS},
+    **{f"server {name}": [f"server.optimizer={name}"] for name in ("adam", "yogi", "adagrad")},
+    "server momentum": ["server.momentum=0.9"],
+    "power of choice": ["server.sampler=power", "server.dropout=0.3"],
+    "transforms": ["client.transforms=[{name='topk', share=0.2}, 'quantise']"],
+    "median": ["server.aggregator=median"],
+    "early stopping": ["source.validation=0.2", "evaluate.patience=4", "client.lr=1"],
+    "schedule": ["client.schedule=cosine", "client.optimizer=adam"],
+}
+
+
+@pytest.fixture(scope="module")
+def cases(tiny):
+    model = f"model={HERE}/faulty.py:with_buffers"
+    return {k: [tiny, model, "server.participation=0.5", *v] for k, v in PARTS.items()}
+
+
+def kill(folder, ways):
+    (folder / "cases.json").write_text(json.dumps(ways))
+    done = programs.python(HERE / "killed.py", folder / "cases.json", timeout=600)
+    assert done.returncode == 0, done.stderr
+    kills = json.loads(done.stdout.splitlines()[-1])
+    for name in ways:
+        expected = outcome(folder / "unbroken" / name)
+        for run in (folder / name).iterdir():
+            assert outcome(run) == expected, run
+            assert not list(run.rglob(".draft*")) + list(run.glob(".[a-z]*.tmp")), run
+    return kills
+
+
+def test_a_kill_before_any_write_loses_nothing(tiny, target, tmp_path):
+    settings = [tiny, target, *STATEFUL, "rounds=3", "checkpoint.every=1"]
+    changes = kill(tmp_path, {"run": ["everywhere", settings]})["run"]
+    for file in ("config.toml", "metrics.jsonl", "clients-", "manifest", "model.", "result.json"):
+        assert any(file in change for change in changes)
+
+
+def test_every_part_survives_kills_during_saves(cases, tmp_path):
+    ways = {k: ["while_saving", [*v, "checkpoint.every=1"]] for k, v in cases.items()}
+    for changes in kill(tmp_path, ways).values():
+        assert all(changes) and "manifest" in changes[0]
+
+
+def test_every_part_resumes_on_other_ranks_after_a_signal(cases, tmp_path):
+    for name, settings in cases.items():
+        assert scripted.play(tmp_path / name, settings, stop=(1, "SIGUSR1"))[0] == 75
+    stopped = {name: {"settings": v, "stop": (3, "SIGTERM")} for name, v in cases.items()}
+    for code, message in on_ranks(3, stopped, tmp_path).values():
+        assert code == 75 and "after round 3" in message
+    for name, settings in cases.items():
+        assert hpcfl.load(tmp_path / name).status == "stopped"
+        expected = outcome(hpcfl.run(*settings, out=tmp_path / "unbroken" / name).path)
+        assert outcome(hpcfl.run(*settings, out=tmp_path / name).path) == expected, name
+
+
+def test_a_killed_rank_is_reported_and_the_run_resumes(tiny, tmp_path, monkeypatch, capsys):
+    settings = [tiny, f"algorithm={FAULTY}", "algorithm.fault=kill", "checkpoint.every=2"]
+    with pytest.raises(hpcfl.HpcflError, match="crashed or was killed"):
+        hpcfl.run(*settings, out=tmp_path / "run", ranks=2)
+    monkeypatch.setenv("MENDED", "1")
+    resumed = hpcfl.run(*settings, out=tmp_path / "run")
+    assert "resuming after round 2" in capsys.readouterr().out
+    assert outcome(resumed.path) == outcome(hpcfl.run(*settings, out=tmp_path / "whole").path)
+
+
+@pytest.fixture
+def stopped(tiny, tmp_path):
+    """The STATEFUL run, stopped after round 4, with checkpoints of rounds 3 and 4."""
+    scripted.play(tmp_path / "run", [tiny, *STATEFUL, "checkpoint.every=3"], stop=(4, "SIGINT"))
+    return tmp_path / "run"
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+def replace(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
+DAMAGE = {
+    "a flipped bit": lambda folder: flip(folder / "global.safetensors"),
+    "a flipped bit in a client": lambda folder: flip(next(folder.glob("clients-*"))),
+    "a lost file": lambda folder: next(folder.glob("clients-*")).unlink(),
+    "an empty file": lambda folder: (folder / "global.safetensors").write_bytes(b""),
+    "a cut manifest": lambda folder: (folder / "manifest.json").write_text('{"format": 1, "ro'),
+    "a changed manifest": lambda folder: replace(folder / "manifest.json", "model/", "modem/"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, stopped, tiny, unbroken, capsys):
+    DAMAGE[damage](stopped / "checkpoints/round-00000004")
+    assert outcome(hpcfl.run(tiny, *STATEFUL, out=stopped).path) == unbroken
+    output = capsys.readouterr().out
+    assert "round-00000004 is damaged" in output and "resuming after round 3" in output
+    kept = sorted(path.name for path in stopped.glob("checkpoints/round-*"))
+    assert kept == ["round-00000003", "round-00000006"]
+
+
+def test_without_a_whole_checkpoint_the_run_starts_again(stopped, tiny, unbroken):
+    for folder in (stopped / "checkpoints").iterdir():
+        flip(folder / "global.safetensors")
+    assert outcome(hpcfl.run(tiny, *STATEFUL, out=stopped).path) == unbroken
+
+
+def test_what_a_power_cut_leaves_in_the_metrics_is_dropped(stopped, tiny, unbroken):
+    with (stopped / "metrics.jsonl").open("ab") as file:
+        file.write(b'\0\0\0\xff\n{"round": 5, "sec')
+    assert outcome(hpcfl.run(tiny, *STATEFUL, out=stopped).path) == unbroken
+
+
+def test_a_checkpoint_of_a_newer_format_is_left_alone(stopped, tiny):
+    replace(stopped / "checkpoints/round-00000004/manifest.json", '"format": 1', '"format": 2')
+    before = contents(stopped / "checkpoints")
+    with pytest.raises(hpcfl.InputError, match="newer hpcfl"):
+        hpcfl.run(tiny, *STATEFUL, out=stopped)
+    assert contents(stopped / "checkpoints") == before
+
+
+def test_a_run_saves_by_the_clock(tiny, tmp_path):
+    hpcfl.run(tiny, "checkpoint.minutes=1e-9", out=tmp_path / "often")
+    hpcfl.run(tiny, out=tmp_path / "default")
+    assert sorted(p.name[-1] for p in tmp_path.glob("often/checkpoints/*")) == ["5", "6"]
+    assert [p.name[-1] for p in tmp_path.glob("default/checkpoints/*")] == ["6"]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+def test_a_full_disk_keeps_the_last_checkpoint(number, stopped, tiny, unbroken, monkeypatch):
+    """The disk fills up at each flush of the resumed run in turn, and stays full."""
+    for room in range(100):
+        run = Path(shutil.copytree(stopped, stopped.with_name(str(room))))
+        left = iter(range(room))
+
+        def flush(descriptor, left=left):
+            if next(left, None) is None:
+                raise OSError(number, os.strerror(number))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", flush)
+            code, message = scripted.play(run, [tiny, *STATEFUL])
+        if code == 0:
+            break
+        assert code == 1 and "the disk is full" in message
+        before = contents(stopped / "checkpoints/round-00000004")
+        assert all((run / p.relative_to(stopped)).read_bytes() == c[0] for p, c in before.items())
+        assert outcome(hpcfl.run(tiny, *STATEFUL, out=run).path) == unbroken
+    assert code == 0 and room > 8
