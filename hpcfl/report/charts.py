@@ -88,9 +88,11 @@ class Charts:
                 caption = f"{y.removesuffix(' (%)')} by {'bytes sent' if by_bytes else 'round'}."
                 if any(line.mean and line.mean.std is not None for line in lines):
                     caption += f" {_BANDS}"
-                draw = partial(plots.curves, lines[:_MOST_LINES], x, y, title, scale(name))
+                draw = partial(
+                    plots.curves, lines[:_MOST_LINES], x, y, title + _cut(lines), scale(name)
+                )
                 kind = f"{name}_by_bytes" if by_bytes else name
-                yield Chart(section, kind, title, caption + _cut(lines), draw)
+                yield Chart(section, kind, title, caption, draw)
 
     def _against(self, key: str) -> Iterator[Chart]:
         layout = self._layout
@@ -115,9 +117,11 @@ class Charts:
                 ticks = {x: layout.labels.value(x) for _, line in shown for x in line.x.tolist()}
                 caption = (
                     f"{measure.label.removesuffix(' (%)')} against {key}, on test data. Mean over "
-                    f"the finished seeds; a bar is one standard deviation.{_cut(lines)}"
+                    "the finished seeds; a bar is one standard deviation."
                 )
-                draw = partial(plots.against_option, shown, ticks, key, measure.label, title)
+                draw = partial(
+                    plots.against_option, shown, ticks, key, measure.label, title + _cut(lines)
+                )
                 yield Chart("Swept options", f"{measure.name}_by_{key}", title, caption, draw)
 
     def _points(self, settings: list[Setting], key: str, measure: Measure) -> Series | None:
@@ -140,8 +144,8 @@ class Charts:
                     times.append((self._layout.row_label(row), mean))
             if times:
                 title = self._layout.labels.of(column)
-                caption = f"Where the first rank's time went; mean over seeds.{_cut(times)}"
-                draw = partial(plots.time_breakdown, times[:_MOST_LINES], title)
+                caption = "Where the first rank's time went; mean over seeds."
+                draw = partial(plots.time_breakdown, times[:_MOST_LINES], title + _cut(times))
                 yield Chart("Cost and data", "time", title, caption, draw)
 
     def _classes(self) -> Iterator[Chart]:
@@ -179,4 +183,4 @@ def _axis(name: str) -> str:
 
 
 def _cut(lines: Sequence[object]) -> str:
-    return f" The first {_MOST_LINES} of {len(lines)} rows." if len(lines) > _MOST_LINES else ""
+    return f" (the first {_MOST_LINES} of {len(lines)} rows)" if len(lines) > _MOST_LINES else ""

@@ -81,6 +81,8 @@ def against_option(
     elif values[0] == 0 and _spans([values[1:]], 10):
         axes.set_xscale("symlog", linthresh=values[1])
         axes.set_xlim(-0.2 * values[1], 1.5 * values[-1])
+    if _spans([series.mean for _, series in lines], 1000):
+        axes.set_yscale("log")
     for pen, series in lines:
         axes.errorbar(series.x, series.mean, series.std, capsize=2, elinewidth=0.7, **pen.line)
     places = axes.xaxis.get_transform().transform(values)

@@ -17,6 +17,8 @@ from hpcfl.runs.run import Run
 
 _SWEEP_FORMAT = 1
 _MOST_FOLDERS = 100_000
+_LARGEST_DRAWN = 1e100
+"""Past this, a diverging run's values overflow a figure's axis."""
 _RUN_FILES = ("run.json", "result.json", "metrics.jsonl")
 
 Curve = tuple[np.ndarray, np.ndarray]
@@ -174,7 +176,7 @@ def _curves(rows: list[dict[str, Any]]) -> dict[str, Curve]:
             values = np.array([row.get(name) for row in rows], float)  # None becomes NaN.
         except (ValueError, TypeError):
             continue
-        if values.ndim == 1 and (known := np.isfinite(values)).any():
+        if values.ndim == 1 and (known := np.abs(values) < _LARGEST_DRAWN).any():
             curves[name] = (rounds, values) if known.all() else (rounds[known], values[known])
     return curves
 

@@ -30,8 +30,8 @@ class Numbers:
 
     def one(self, value: float, sign: str = "") -> str:
         value *= self._scale
-        plain = abs(value) < 1e7 and self._decimals <= 8
-        style = f".{self._decimals}f" if plain else ".3e"
+        plain = abs(value) < 10.0 ** (7 - self._decimals) and self._decimals <= 8
+        style = f".{self._decimals}f" if plain else ".4g"
         if value and not float(format(value, style)):  # Rounding must not hide a sign or a spread.
             style = ".1g"
         return format(value + 0.0, sign + style).replace("-", _MINUS)

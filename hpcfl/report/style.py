@@ -92,7 +92,7 @@ def styled() -> Iterator[None]:
 
 def literal(text: str, width: int = 48) -> str:
     """Wrapped, and never read as a formula."""
-    lines = textwrap.wrap(printable(text), width, max_lines=4, placeholder="...")
+    lines = textwrap.wrap(printable(text).strip(), width, max_lines=4, placeholder="...")
     return "\n".join(lines).replace("$", r"\$")
 
 

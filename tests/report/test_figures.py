@@ -81,3 +81,17 @@ def test_time_includes_a_shared_pretraining_after_the_sweep_has_moved(tmp_path):
     write_run(tmp_path / "runs/a", time=own, pretrained="/elsewhere/pretraining/p")
     bars = Report(tmp_path / "runs").figures["time"].axes[0].patches
     assert [(bar.get_x(), bar.get_width()) for bar in bars] == [(0, 8), (8, 3)]
+
+
+def test_a_run_that_blows_up_is_drawn(tmp_path):
+    rows = [{"train_loss": loss} for loss in (1.0, 1e50, 1e308)]
+    report = Report(write_run(tmp_path / "a", rows=rows, status="diverged"))
+    report.save(tmp_path / "report.html")
+    assert list(report.figures["train_loss"].axes[0].lines[0].get_ydata()) == [1, 1e50]
+
+
+def test_a_figure_says_when_it_leaves_rows_out(tmp_path):
+    for number in range(15):
+        write_run(tmp_path / str(number), 0, {"client.lr": 1.0 + number}, accuracies(0.5))
+    axes = Report(tmp_path).figures["test_accuracy"].axes[0]
+    assert (len(axes.lines), axes.get_title()) == (14, "(the first 14 of 15 rows)")

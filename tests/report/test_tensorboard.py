@@ -1,9 +1,11 @@
 import json
+import shutil
 import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import hpcfl
 from hpcfl.errors import InputError
 from hpcfl.runs.run import Run
 from hpcfl.runs.tensorboard import Board, TensorboardOptions
@@ -45,3 +47,14 @@ def test_a_missing_extra_is_named(monkeypatch):
     Board(TensorboardOptions())
     with pytest.raises(InputError, match="pip install tensorboard"):
         Board(TensorboardOptions(enabled=True))
+
+
+def test_a_real_run_that_is_extended_from_an_older_checkpoint_shows_each_round_once(tmp_path):
+    small = ("demo", "model.name=linear", "target=", "engine.threads=1", "checkpoint.every=1")
+    hpcfl.run(*small, rounds=1, out=tmp_path)
+    hpcfl.run(*small, rounds=3, tensorboard={"enabled": True}, out=tmp_path)
+    shutil.rmtree(max((tmp_path / "checkpoints").glob("round-*")))
+    run = hpcfl.run(*small, rounds=4, tensorboard={"enabled": True}, out=tmp_path)
+    rounds, losses = zip(*shown(tmp_path), strict=True)
+    assert rounds == (1, 2, 3, 4)
+    assert losses == pytest.approx([row["train_loss"] for row in run.metrics])
