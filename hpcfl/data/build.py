@@ -129,6 +129,9 @@ class Builder:
                 f"{origin} has no training samples, only {some(list(parts))}; add some"
             )
         whole = parts["train"]
+        if "validation" in parts and "test" not in parts and not options.test:
+            parts["test"] = parts.pop("validation")
+            self._notes.append("there is no test split, so the validation split serves as one")
         for name, share in (("test", options.test), ("validation", options.validation)):
             if share and name in parts:
                 raise InputError(
@@ -138,9 +141,6 @@ class Builder:
             self._hold_out("test", options.test or _TEST_SHARE)
             if not options.test:
                 self._notes.append(f"there is no test split, so {_TEST_SHARE:.0%} is held out")
-        elif "test" not in parts and "validation" in parts:
-            parts["test"] = parts.pop("validation")
-            self._notes.append("there is no test split, so the validation split serves as one")
         elif "test" not in parts:
             raise InputError(
                 f"{origin} has no test split (x_test and y_test, or a test file or folder); "

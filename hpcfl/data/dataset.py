@@ -27,6 +27,8 @@ class Dataset:
     domains: list[str] = field(default_factory=list)
     """All the domains, where the reader has skipped those that were not asked for."""
     empty_clients: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    """A table's names for the features."""
 
     def where(self, split: str, name: str) -> str:
         suffix = "" if split == UNSPLIT else f"_{split}"
@@ -56,10 +58,10 @@ class Dataset:
                         f"{place} has samples of shape {array.shape[1:]}, and {name}_{other} of "
                         f"shape {shape}; save them alike"
                     )
-                _require_finite(array, place)
+                require_finite(array, place)
 
 
-def _require_finite(array: Rows, place: str) -> None:
+def require_finite(array: Rows, place: str) -> None:
     if array.dtype.kind == "f":
         for start, block in blocks(array):
             finite = np.isfinite(block).reshape(len(block), -1).all(1)

@@ -74,7 +74,7 @@ def drain(dataset: Any, place: str) -> dict[str, Rows]:
 
 
 def _is_dataset(value: Any) -> bool:
-    return hasattr(value, "__getitem__") and not isinstance(value, tuple | Mapping)
+    return hasattr(value, "__getitem__") and not isinstance(value, tuple | list | Mapping)
 
 
 def _items(dataset: Any, place: str) -> Iterator[Any]:
@@ -103,9 +103,9 @@ def _as_array(value: Any, place: str) -> np.ndarray:
         value = value.float() if "bfloat16" in str(value.dtype) else value
         return value.numpy()
     if hasattr(value, "getbands"):
-        from hpcfl.data.readers.pictures import pixels
+        from hpcfl.data.readers.pictures import is_grey, pixels
 
-        return pixels(value, grey=value.mode in ("1", "L", "LA", "I;16"))
+        return pixels(value, grey=value.mode != "P" and is_grey(value))
     try:
         array = np.asarray(value)
     except ValueError:

@@ -40,6 +40,8 @@ def guard(name: object, *also: type[Exception]) -> Iterator[None]:
     damage: tuple[type[Exception], ...] = (*_DAMAGE, *also)
     try:
         yield
+    except (InputError, MemoryError):
+        raise
     except damage as error:
         if isinstance(error, OSError) and (error.errno or 22) != 22:
             raise  # A full disk or the like, not the file's fault.
@@ -104,7 +106,7 @@ def _is_clutter(step: str) -> bool:
     return step.startswith((".", "~$")) or step in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
@@ -120,9 +122,9 @@ def walk(folder: Path) -> dict[str, str]:
                 if _is_clutter(entry.name):
                     continue
                 if entry.is_dir():
-                    visit(entry.path, f"{prefix}{_plain(entry.name)}/", (*above, real))
+                    visit(entry.path, f"{prefix}{plain_name(entry.name)}/", (*above, real))
                 elif entry.is_file() or not Path(entry.path).exists():
-                    found[prefix + _plain(entry.name)] = entry.path
+                    found[prefix + plain_name(entry.name)] = entry.path
         if len(found) > MOST_FILES:
             raise InputError(f"{folder} has over {MOST_FILES:,} files; name the data's own folder")
 
@@ -158,7 +160,7 @@ def _inside(name: str, file: File) -> str:
             f"{file} holds {name!r}, which points outside its folder; "
             "pack it again with relative paths"
         )
-    return _plain(path)
+    return plain_name(path)
 
 
 def _zip_members(file: File, stream: IO[bytes], packed: int) -> dict[str, Any]:

@@ -1,0 +1,202 @@
+"""Files of named arrays: .npz, .npy, .mat and HDF5."""
+
+import functools
+import math
+import tokenize
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.lib import format as npy
+
+from hpcfl.data.dataset import UNSPLIT, Arrays, Dataset, some
+from hpcfl.data.objects import without_objects
+from hpcfl.data.options import Reading, listed
+from hpcfl.data.readers import pickles
+from hpcfl.data.readers.naming import ROLES, key, take_split
+from hpcfl.data.readers.pile import Pile
+from hpcfl.data.readers.tree import File, Tree, guard, open_archive, require_room
+from hpcfl.data.spool import Rows, Spool, blocks, row_bytes, spans
+from hpcfl.errors import InputError
+from hpcfl.options import suggest
+
+
+def assign_roles(names: Iterable[str], reading: Reading, origin: object) -> dict[str, str]:
+    """{name in the store: name in the file}, for one split's arrays."""
+    ignored = {key(name) for name in listed(reading.options.ignore)}
+    rest, roles = [name for name in names if key(name) not in ignored], {}
+    named = {"y": ("label", reading.options.label), "client": ("client", reading.options.client)}
+    for role in ("y", "client", "domain", "x"):
+        option, given = named.get(role, ("", None))
+        usual = [key(given)] if given else [role, *ROLES[role]]
+        if found := [name for word in usual for name in rest if key(name) == word]:
+            roles[role] = found[0]
+            rest.remove(found[0])
+        elif given and role == "y":
+            raise InputError(
+                f"{reading.place}.{option}: {origin} has no {given}; {suggest(given, rest)}"
+            )
+    return {name: name for name in rest} | roles
+
+
+def gather(origin: str, loaders: Mapping[str, Callable[[], Rows]], reading: Reading) -> Dataset:
+    """Sort arrays into splits by their names. Beside split arrays, the others are not read."""
+    found: dict[str, dict[str, str]] = {}
+    for full in loaders:
+        name, split = take_split(full)
+        names = found.setdefault(split or UNSPLIT, {})
+        if (twin := names.setdefault(name or "x", full)) != full:
+            raise InputError(f"{origin} has both {twin} and {full}; keep one")
+    if len(found) > 1:
+        found.pop(UNSPLIT, None)
+    splits: dict[str, Arrays] = {}
+    for split, names in (found or {UNSPLIT: {}}).items():
+        roles = assign_roles(names, reading, origin)
+        for role in sorted({"x", "y"} - roles.keys()):
+            wanted = role if split == UNSPLIT else f"{role}_{split}"
+            raise InputError(
+                f"{origin} has no {wanted}, only {some(list(loaders)) or 'nothing'}; save it under "
+                f"that name{f', or name it as {reading.place}.label' * (role == 'y')}"
+            )
+        arrays = splits[split] = {role: loaders[names[name]]() for role, name in roles.items()}
+        for name in sorted(arrays.keys() - ROLES.keys()) if split == UNSPLIT else ():
+            if arrays[name].shape[:1] != arrays["x"].shape[:1]:
+                reading.notes.append(f"{name} does not have a row for each sample, and is left out")
+                del arrays[name]
+    return Dataset(origin, splits)
+
+
+def read_npz(file: File, reading: Reading) -> Dataset:
+    return read_npy_files(str(file), open_archive(file), reading)
+
+
+def read_npy_files(origin: str, tree: Tree, reading: Reading) -> Dataset:
+    loaders = {
+        name[:-4]: functools.partial(_read_npy, file)
+        for name, file in tree.items()
+        if name.lower().endswith(".npy")
+    }
+    return gather(origin, loaders, reading)
+
+
+def _read_npy(file: File) -> Rows:
+    with guard(file, SyntaxError, TypeError, tokenize.TokenError), file.raw() as stream:
+        old = npy.read_magic(stream) == (1, 0)
+        shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+            stream
+        )
+        if dtype.hasobject:
+            return without_objects(np.asarray(pickles.load(stream, file)), str(file))
+        if not shape or not math.prod(shape) * dtype.itemsize:
+            return np.zeros(shape, dtype)
+        stored = shape[::-1] if fortran else shape
+        spool = Spool(stored[1:], dtype)
+        for span in spans(stored[0], row_bytes(spool)):
+            size = (span.stop - span.start) * row_bytes(spool)
+            pieces, left = [], size
+            while left and (piece := stream.read(min(left, 1 << 24))):
+                pieces.append(piece)
+                left -= len(piece)
+            if left:
+                raise EOFError(f"it ends before row {span.stop} of {stored[0]}")
+            spool.append(np.frombuffer(b"".join(pieces), dtype).reshape(-1, *stored[1:]))
+        stream.read(1)  # zipfile compares the checksum on reaching the end.
+    return spool[:].T if fortran else spool
+
+
+def load_mat(file: File) -> dict[str, np.ndarray]:
+    """The variables, with MATLAB's order of axes. Version 7.3 is HDF5, with the axes reversed."""
+    from scipy import io, sparse
+
+    with guard(file, Exception), file.raw() as stream, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        modern = stream.read(10) == b"MATLAB 7.3"
+        packed = stream.seek(0, 2)
+        stream.seek(0)
+        if modern:
+            with h5py.File(stream, "r") as content:
+                return {
+                    k: v[()].T for k, v in _data_sets(content, file, packed).items() if "#" not in k
+                }
+        require_room(file, packed, sum(math.prod(s) for _, s, _ in io.whosmat(stream)))
+        stream.seek(0)
+        variables = {k: v for k, v in io.loadmat(stream).items() if not k.startswith("__")}
+    return {k: v.toarray() if sparse.issparse(v) else v for k, v in variables.items()}
+
+
+def read_mat(file: File, reading: Reading) -> Dataset:
+    def load(name: str, array: np.ndarray) -> np.ndarray:
+        if array.dtype == object and all(np.size(cell) == 1 for cell in array.flat):
+            array = np.array([np.asarray(cell).item() for cell in array.flat])
+        return without_objects(array, f"{file}: {name}")
+
+    loaders = {k: functools.partial(load, k, v) for k, v in load_mat(file).items()}
+    # MATLAB has no flat arrays, and its users put the samples on the last axis as often as not.
+    dataset = gather(str(file), loaders, reading)
+    for arrays in dataset.splits.values():
+        x, y = arrays["x"].shape, arrays["y"].shape
+        count = max(y) if 1 in y[:2] and len(y) == 2 else y[0] if y[0] in (x[0], x[-1]) else y[-1]
+        for name, array in arrays.items():
+            shape = array.shape
+            like_svhn = len(shape) == 4 and shape[2] in (1, 3) and not {shape[1], shape[3]} & {1, 3}
+            if like_svhn or (shape[0] != count and (shape[-1] == count or shape[:-1] == (1,))):
+                arrays[name] = np.moveaxis(array[:], -1, 0)
+    return dataset
+
+
+def read_hdf5(file: File, reading: Reading) -> Dataset:
+    with guard(file, KeyError, RuntimeError, TypeError), file.raw() as stream:
+        packed = stream.seek(0, 2)
+        with h5py.File(stream, "r") as content:
+            if isinstance(content.get("examples", getlink=True), h5py.HardLink):
+                return _read_clients(content["examples"], file, packed, reading)
+            found = _data_sets(content, file, packed)
+            loaders = {name: functools.partial(_copy, array) for name, array in found.items()}
+            return gather(str(file), loaders, reading)
+
+
+def _data_sets(group: h5py.Group, file: File, packed: int) -> dict[str, Any]:
+    """Links to other files are not followed: a store's name would not cover their content."""
+    found: dict[str, Any] = {}
+
+    def visit(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.shape:
+            found[name] = item
+
+    group.visititems(visit)
+    for name, item in found.items():
+        if item.is_virtual or item.external:
+            raise InputError(f"{file}: {name} is kept in other files; copy it into this one")
+    require_room(file, packed, sum(item.size * item.dtype.itemsize for item in found.values()))
+    return found
+
+
+def _copy(array: h5py.Dataset) -> Rows:
+    if array.dtype.hasobject:
+        return without_objects(array[()], array.name)
+    spool = Spool(array.shape[1:], array.dtype)
+    for _, block in blocks(array):
+        spool.append(block)
+    return spool
+
+
+def _read_clients(examples: h5py.Group, file: File, packed: int, reading: Reading) -> Dataset:
+    """TensorFlow Federated's layout: `examples/CLIENT/ARRAY`."""
+    pile, clients, sizes = Pile(), list(examples), []
+    for client in clients:
+        place, found = f"{file}: client {client}", _data_sets(examples[client], file, packed)
+        roles = assign_roles(found, reading, place)
+        if found and not {"x", "y"} <= roles.keys():
+            raise InputError(
+                f"{place} has {some(list(found))}; it needs pixels, image or x, and label or y"
+            )
+        arrays = {role: without_objects(found[name][()], place) for role, name in roles.items()}
+        sizes.append(pile.add(arrays, place))
+        require_room(file, packed, sum(len(a) * row_bytes(a) for a in pile.spools.values()))
+    dataset = pile.by_client(str(file), clients, sizes)
+    x = dataset.splits[UNSPLIT]["x"]
+    if len(x.shape) == 3 and "pixels" in examples[clients[np.argmax(sizes)]]:
+        dataset.images = True
+    return dataset
