@@ -43,8 +43,8 @@ def fixed(module):
     return module
 
 
-def linear(input_shape, classes, bias=True):
-    return fixed(nn.Sequential(nn.Linear(input_shape[0], classes, bias=bias)))
+def linear(input_shape, classes):
+    return fixed(nn.Sequential(nn.Linear(input_shape[0], classes)))
 
 
 def dense(input_shape, classes, width=6):

@@ -1,5 +1,6 @@
 """Cases small enough to solve on paper, and identities that need no second implementation."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -193,11 +194,10 @@ def test_logit_adjustment_misses_bayes_and_the_shared_prior_recovers_it(tmp_path
     data = federation(x, [0] * 9 + [1] * 3 + [0] * 27 + [1] * 3, [12, 30])
     run = product(
         tmp_path,
-        lambda input_shape, classes, bias=True: zeroed(input_shape, classes, bias),
+        functools.partial(zeroed, bias=True),
         data,
         loss={"adjustment": "logit", "share_prior": share_prior},
         client=FULL | {"lr": 2.0},
-        evaluate={"every": 0},
         rounds=70,
     )
     state = run.weights()

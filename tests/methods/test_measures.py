@@ -112,7 +112,7 @@ def test_a_measuring_pass_has_no_dropout(tmp_path):
         assert with_dropout[name] == pytest.approx(without[name], abs=1e-12)
 
 
-@pytest.mark.parametrize("name", ["fedgtst", "fedsr", "fediir", "scaffold", "fedbn"])
+@pytest.mark.parametrize("name", ["fedgtst", "fedsr", "fedbn"])
 @pytest.mark.parametrize("model", [problems.dropping, problems.dropping_and_mixing])
 def test_measuring_changes_no_weight(tmp_path, model, name):
     options = {

@@ -49,7 +49,6 @@ def test_linear_regression_reaches_the_least_squares_solution(tmp_path, options)
         problems.linear,
         data,
         task=REGRESSION,
-        evaluate={"every": 0},
         engine={"stack_size": 7},
         **options,
     )

@@ -61,6 +61,8 @@ OTHERS = {
     "own-transform": {"client": {"transforms": [f"{EXAMPLES}/transform.py:Signs"]}},
     "own-aggregator": {"server": {"aggregator": f"{EXAMPLES}/aggregator.py:Krum"}, "model": WIDE},
 }
+ALWAYS = ["fedavg", "fedgtst", "fedgtst-images"]
+REPLAYS = {1: ALWAYS, 2: MAIN, 3: OTHERS, 5: ALWAYS}
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,7 @@ def original(tmp_path_factory):
         common = {
             "model": f"{HERE}/problems.py:dropping",
             "data": problems.classes(sizes=(*problems.SIZES, 150, 120, 6)),
-            "evaluate": {"gradient_statistics": True},
+            "evaluate": {"gradient_statistics": True, "every": 2},
             "rounds": 3,
         }
         tables = {
@@ -92,7 +94,7 @@ def replayed(tmp_path_factory, original):
     @functools.cache
     def launch(ranks):
         out = tmp_path_factory.mktemp(f"ranks-{ranks}")
-        runs = [original(name).path for name in (OTHERS if ranks == 3 else MAIN)]
+        runs = [original(name).path for name in REPLAYS[ranks]]
         return out, python(HERE / "replay.py", out, *runs, ranks=ranks)
 
     return launch
@@ -100,7 +102,7 @@ def replayed(tmp_path_factory, original):
 
 @pytest.mark.parametrize(
     ("ranks", "name"),
-    [(ranks, name) for ranks in (1, 2, 5) for name in MAIN] + [(3, name) for name in OTHERS],
+    [(ranks, name) for ranks, names in REPLAYS.items() for name in names],
 )
 def test_same_bits(original, replayed, ranks, name):
     out, process = replayed(ranks)

@@ -13,7 +13,7 @@ TOLERANCE = 1e-8
 
 def _complete(options):
     client = {"batch_size": 4, "lr": 0.1} | options.get("client", {})
-    return {"rounds": 4, "seed": 3} | options | {"client": client}
+    return {"rounds": 4, "seed": 3, "evaluate": {"every": 0}} | options | {"client": client}
 
 
 def product(out, model=problems.dense, data=None, **options):
