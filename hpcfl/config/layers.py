@@ -50,8 +50,12 @@ def read_toml(path: Path) -> Settings:
             raise ValueError("a config has at most 1 MiB")
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = content.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except (OSError, ValueError) as error:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        try:
+            return tomllib.loads(text)
+        except tomllib.TOMLDecodeError:  # Text from a web page has no-break spaces.
+            return tomllib.loads(text.replace("\u00a0", " "))
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(
             f"{path} cannot be read as TOML: {error}. Mend that, and save it as UTF-8"
         ) from None
@@ -153,7 +157,7 @@ def anchor(settings: Settings, folder: Path) -> Settings:
             return {k: visit(v, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
         if isinstance(value, list):
             return [visit(item, key) for item in value]
-        if not isinstance(value, str):
+        if not isinstance(value, str) or not value:
             return value
         if file := file_of(value):
             return f"{absolute(file)}:{value.rpartition(':')[2]}"

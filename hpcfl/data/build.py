@@ -40,7 +40,9 @@ class Builder:
         self._dataset, self._reading, self._categorical = dataset, reading, categorical
         self._options, self._place, self._notes = reading.options, reading.place, reading.notes
         self._images, self._convert = plan_samples(dataset, reading)
-        self._columns = {name: tidy(dataset, name) for name in (*TAGS, *["y"] * categorical)}
+        self._columns = {
+            name: tidy(dataset, name, self._notes) for name in (*TAGS, *["y"] * categorical)
+        }
         """Small arrays, by name and then by the data set's split."""
         self._parts = {s: Part(s, np.arange(len(a["x"]))) for s, a in dataset.splits.items()}
         self._angles: dict[str, np.ndarray] = {}

@@ -10,9 +10,10 @@ from hpcfl.errors import InputError
 
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})([.,]0{1,2}|\.0*)?")
 _FRACTION = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
+_UNKNOWN = ("NA", "?", "-", "nan", "None")
 
 
-def tidy(dataset: Dataset, name: str) -> dict[str, np.ndarray]:
+def tidy(dataset: Dataset, name: str, notes: list[str]) -> dict[str, np.ndarray]:
     """One array of each split that has it, flat, and of one kind in all of them."""
     columns = {
         split: _flatten(arrays[name][:], dataset.where(split, name), one_hot=name == "y")
@@ -20,7 +21,7 @@ def tidy(dataset: Dataset, name: str) -> dict[str, np.ndarray]:
         if name in arrays
     }
     if any(column.dtype.kind in "US" for column in columns.values()):
-        return _from_text(columns, dataset, name)
+        return _from_text(columns, dataset, name, notes)
     for column in columns.values():
         if column.dtype.kind == "f" and ((column % 1).any() or abs(column).max() >= 2.0**63):
             return columns
@@ -45,7 +46,7 @@ def _flatten(array: np.ndarray, place: str, one_hot: bool) -> np.ndarray:
 
 
 def _from_text(
-    columns: dict[str, np.ndarray], dataset: Dataset, name: str
+    columns: dict[str, np.ndarray], dataset: Dataset, name: str, notes: list[str]
 ) -> dict[str, np.ndarray]:
     """Text that only spells numbers becomes those numbers, so that 10 sorts after 9."""
     words, places = {}, {}
@@ -63,23 +64,32 @@ def _from_text(
         values = [float(word) for word in every]
         if all(value.is_integer() and abs(value) < 2**53 for value in values):
             values = [int(value) for value in values]
-    elif name == "y":
-        _refuse_near_twins(every, dataset.origin)
+    elif twins := _near_twins(every):
+        doubt = f"{twins[0]!r} and {twins[1]!r} differ only in case or form"
+        if name == "y":
+            raise InputError(
+                f"{dataset.origin}: the labels {doubt}; "
+                "spell them alike if they are one class, and rename one if they are two"
+            )
+        notes.append(f"{doubt}, and count as two {name}s")
+    elif len(odd := [w for w in every if not _FRACTION.fullmatch(w)]) == 1 and odd[0] in _UNKNOWN:
+        raise InputError(
+            f"{dataset.origin}: {name} is {odd[0]} for some samples; fill it or drop those"
+        )
     table, spelt = np.array(values), np.array(every)
     return {split: table[spelt.searchsorted(words[split])][places[split]] for split in columns}
 
 
 def _text(value: object) -> str:
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    return unicodedata.normalize("NFC", text).strip()
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def _refuse_near_twins(labels: list[str], origin: str) -> None:
+def _near_twins(words: list[str]) -> tuple[str, str] | None:
     """Single letters are exempt: `a` and `A` are two classes of handwriting."""
     seen: dict[str, str] = {}
-    for label in labels:
-        if len(label) > 1 and (twin := seen.setdefault(label.casefold(), label)) != label:
-            raise InputError(
-                f"{origin}: the labels {twin!r} and {label!r} differ only in case; "
-                "spell them alike if they are one class, and rename one if they are two"
-            )
+    for word in words:
+        bare = unicodedata.normalize("NFKC", word).casefold().removesuffix(".")
+        if len(word) > 1 and (twin := seen.setdefault(bare, word)) != word:
+            return twin, word
+    return None

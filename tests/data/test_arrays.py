@@ -24,6 +24,7 @@ IMAGES = noise(12, 3, 5, 6)
         (lambda y: np.array([b"a", b"b", b"c"])[y], ["a", "b", "c"]),
         (lambda y: np.array(["a", "b", "c"], object)[y], ["a", "b", "c"]),
         (lambda y: np.array(["2", "9.0", "10"])[y], [2, 9, 10]),
+        (lambda y: np.array(["a\u00a0b", "c  d", "e\u0301"])[y], ["a b", "c d", "é"]),
         (lambda y: y.astype(np.float32), [0, 1, 2]),
         (lambda y: np.eye(3)[y], [0, 1, 2]),
         (lambda y: y[:, None].astype(">u2"), [0, 1, 2]),
@@ -91,6 +92,8 @@ def test_features_and_extra_arrays_reach_torch_unchanged(tmp_path):
         ({"y_train": np.linspace(0, 1, 12)}, "regression"),
         ({"y_train": np.array(["a"] * 11 + [None], object)}, "row 11"),
         ({"y_train": ["cat", "Cat"] * 6}, "differ only in case"),
+        ({"y_train": ["cat", "cat."] * 6}, "differ only in case or form"),
+        ({"y_train": ["0", "1", "2", "NA"] * 3}, "y is NA for some samples"),
         ({"x_train": np.ones((12, 2), complex)}, "real numbers"),
         ({"offsets_train": Y}, "rename it"),
     ],
@@ -185,3 +188,6 @@ def test_leaf_text_becomes_code_points(tmp_path):
     content = leaf(lear=(["ab", "b "], [" ", "c"]))
     store = build(write(tmp_path, {"train.json": content, "test.json": content}))
     assert (whole(store).tolist(), labels(store)) == ([[97, 98], [98, 32]], ["space", "c"])
+    content = leaf(ann=(["1.5", "2.5"], [0, 1]))
+    store = build(write(tmp_path, {"train.json": content, "test.json": content}))
+    assert whole(store).tolist() == [[1.5], [2.5]]

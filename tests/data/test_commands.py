@@ -63,6 +63,19 @@ def test_a_target_that_the_clients_see_is_pointed_out(tmp_path, capsys):
     assert "target is the same data as the source" in capsys.readouterr().err
 
 
+def test_a_config_reads_alike_however_it_was_saved(tmp_path):
+    text = 'rounds = 3\n[source]\ndataset = "é f.npz"\n'
+    forms = [text.encode("utf-16"), text.replace("\n", "\r\n").encode("utf-8-sig")]
+    for content in (*forms, text.replace(" = ", "\u00a0= ").encode()):
+        (tmp_path / "a.toml").write_bytes(content)
+        assert gather(tmp_path / "a.toml") == {
+            "rounds": 3,
+            "source": {"dataset": f"{tmp_path}/é f.npz"},
+        }
+    with pytest.raises(hpcfl.InputError, match=r"source\.dataset: is empty"):
+        stores(tmp_path, source="")
+
+
 def test_torch_datasets_from_python(tmp_path):
     dataset = TensorDataset(torch.from_numpy(X) / 255, torch.from_numpy(Y))
     clients = [Subset(dataset, range(5)), Subset(dataset, range(5, 12))]

@@ -105,6 +105,7 @@ def test_domainnet_lists_beside_archives_or_folders(tmp_path):
     assert "real_test.txt, line 2: there is no real/axe/gone.jpg" in refusal(tmp_path)
     write(tmp_path, {"real_test.txt": f"{names[0]} 9\n"})
     assert "is in the test split too" in refusal(tmp_path)
+    assert "real_test.txt is an empty list" in refusal(write(tmp_path, {"real_test.txt": ""}))
 
 
 def test_rotations_are_anticlockwise_domains(tmp_path):

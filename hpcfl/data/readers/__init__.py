@@ -10,6 +10,8 @@ from hpcfl.errors import InputError
 def find_reader(reading: Reading) -> Reader:
     """Downloads what is missing, but reads nothing yet."""
     options = reading.options
+    if not options.dataset:
+        raise InputError(f"{reading.place}.dataset: is empty; give a named set or a path")
     if options.photos and options.dataset != "mnist-m":
         raise InputError(f"{reading.place}.photos: is only for mnist-m; remove it")
     if options.dataset in NAMED_SETS:

@@ -52,9 +52,7 @@ def read_folders(origin: str, tree: Tree, reading: Reading) -> Dataset:
     varied = [k for k, level in enumerate(levels) if len(level) > 1]
     at = next((k for k in varied if len(set(meanings[k].values()) - {None}) > 1), None)
     domains = [k for k in varied if k != at]
-    if len(domains) > 1 or (
-        depth > 0 and at is None and _are_splits({s[-1] for s in placed.values()})
-    ):
+    if len(domains) > 1 or (at is None and _are_splits({s[-1] for s in placed.values()})):
         raise InputError(
             f"{origin}: the folders of {next(iter(placed))} cannot be read as split, domain and "
             "class; arrange the images as [DOMAIN/][train or test/]CLASS/FILE"
@@ -80,8 +78,11 @@ def find_lists(tree: Tree) -> list[str]:
     for name, file in tree.items():
         if name.lower().endswith(".txt") and take_split(posixpath.basename(name))[1]:
             with open_text(file) as text:
-                if any(_ENTRY.fullmatch(line.strip()) for line in text.read(4096).splitlines()):
-                    lists.append(name)
+                head = text.read(4096)
+            if not head.strip():
+                raise InputError(f"{file} is an empty list; fetch it again, or remove it")
+            if any(_ENTRY.fullmatch(line.strip()) for line in head.splitlines()):
+                lists.append(name)
     return lists
 
 

@@ -1,5 +1,6 @@
 """LEAF's JSON: `users`, `num_samples`, and `user_data` with each user's `x` and `y`."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -35,7 +36,9 @@ def read_leaf(file: File, reading: Reading) -> Dataset:
             raise InputError(f"{place} needs the lists x and y; add them")
         arrays = {name: _as_array(samples[name], f"{place}: {name}") for name in "xy"}
         if arrays["x"].dtype.kind == "U":
-            arrays["x"] = _code_points(arrays["x"], place)
+            arrays["x"] = _from_text(arrays["x"], place)
+        if arrays["y"].dtype.kind == "U":
+            arrays["y"] = np.where(arrays["y"] == " ", "space", arrays["y"])
         sizes.append(pile.add(arrays, place))
         if counts is not None and str(counts[number]).removesuffix(".0") != str(sizes[-1]):
             raise InputError(
@@ -46,19 +49,18 @@ def read_leaf(file: File, reading: Reading) -> Dataset:
 
 def _as_array(values: list[Any], place: str) -> np.ndarray:
     try:
-        array = without_objects(np.array(values), place)
+        return without_objects(np.array(values), place)
     except ValueError:
         raise InputError(f"{place} has rows of different lengths; pad them") from None
-    if array.dtype.kind == "U" and array.ndim == 1 and (np.char.str_len(array) == 1).all():
-        return np.where(np.char.isspace(array), "space", array) if place[-1] == "y" else array
-    return array
 
 
-def _code_points(x: np.ndarray, place: str) -> np.ndarray:
-    """Shakespeare's lines, which all have one length."""
+def _from_text(x: np.ndarray, place: str) -> np.ndarray:
+    """Numbers in quotes, or the code points of lines of one length, such as Shakespeare's."""
+    with contextlib.suppress(ValueError):
+        return x.astype(np.float64)
     lengths = np.char.str_len(x)
     if x.ndim != 1 or lengths.min() != lengths.max() or np.char.endswith(x, ".jpg").all():
         raise InputError(
-            f"{place}: x holds file names or text of different lengths; turn it into numbers"
+            f"{place}: x holds file names, or text that is no lines of one length; make it numbers"
         )
     return x.view(np.int32).reshape(len(x), -1)

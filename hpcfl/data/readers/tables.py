@@ -132,6 +132,9 @@ def _sort_columns(
             roles[role] = columns.pop(found[0])
     if not columns:
         raise InputError(f"{file} has no column of features; add some")
+    for column in range(1, max(*columns.values(), *roles.values())):
+        if not header.names[column] or header.names[column].startswith("Unnamed: "):
+            reading.notes.append(f"column {column + 1} has no name, and is left out")
     for name in sorted(columns.keys() & {"id", "index", "row"}):
         reading.notes.append(f"the column {name} counts as a feature; {place}.ignore leaves it out")
     return roles, list(columns.values())
@@ -154,7 +157,7 @@ def _rows(text: IO[str], header: _Header, file: File) -> Iterator[Row]:
             continue
         if first.startswith("#") and len(cells) < width:
             continue
-        if len(cells) < width or any(map(str.strip, cells[len(header.names) :])):
+        if len(cells) < width or any(map(str.strip, cells[width:])):
             raise InputError(
                 f"{file}, line {line}: has {len(cells)} cells under a header of {width}; "
                 "complete or remove that line, and put quotes round cells that hold the separator"
