@@ -89,6 +89,12 @@ def test_a_folder_for_each_domain(tmp_path):
     assert "did you mean sketch" in refusal(tmp_path, {"leave_out": "skech"})
 
 
+def test_a_folder_may_name_both_domain_and_split(tmp_path):
+    files = {f"{d}_{s}/a/0.png": flat(len(d)) for d in ("art", "photo") for s in ("train", "test")}
+    store = build(write(tmp_path, files), domain="photo")
+    assert [whole(store, split)[:, 0, 0, 0].tolist() for split in ("train", "test")] == [[5], [5]]
+
+
 def test_domainnet_lists_beside_archives_or_folders(tmp_path):
     for shade, domain in enumerate(("clipart", "real")):
         names = [f"{domain}/{c}/{domain} {k}.jpg" for k, c in enumerate(("axe", "train", "axe"))]

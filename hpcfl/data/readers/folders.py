@@ -57,10 +57,14 @@ def read_folders(origin: str, tree: Tree, reading: Reading) -> Dataset:
             f"{origin}: the folders of {next(iter(placed))} cannot be read as split, domain and "
             "class; arrange the images as [DOMAIN/][train or test/]CLASS/FILE"
         )
-    samples = []
+    # Folders such as photo_train and sketch_train name a domain as well as a split.
+    named = [] if at is None else [split for split in meanings[at].values() if split]
+    samples, joint = [], len(named) > len(set(named)) and not domains
     for name, steps in placed.items():
         if split := UNSPLIT if at is None else meanings[at][steps[at]]:
             domain = steps[domains[0]] if domains else ""
+            if joint and at is not None:
+                domain = take_split(steps[at])[0] or steps[at]
             samples.append(_Sample(tree[name], split, steps[-1], domain))
     used = {sample.file.name for sample in samples}
     if others := [name for name, file in tree.items() if file.name not in used]:
