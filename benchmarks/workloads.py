@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 LR = 0.05
+MEAN, STD = 0.5, 0.125
 XI = 1e-5
 STANDARD_SHARE = 0.1
 
@@ -79,33 +80,38 @@ class Trial:
         """A new module, and a function that gives a client's shuffled inputs and labels."""
         import torch
 
+        from hpcfl.keys import key
         from hpcfl.models import MODELS
 
         with np.load(self.data) as file:
             x, y = torch.from_numpy(file["x_train"]), torch.from_numpy(file["y_train"])
             self.sizes = np.bincount(file["client_train"])
-            self._test = torch.from_numpy(file["x_test"]) / 255, torch.from_numpy(file["y_test"])
         offsets = np.cumsum([0, *self.sizes]).tolist()
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         x = x.contiguous(memory_format=layout)
 
         def read(client: int):
             rows = offsets[client] + torch.randperm(offsets[client + 1] - offsets[client])
-            return x[rows] / 255, y[rows]
+            return scaled(x[rows]), y[rows]
 
-        torch.manual_seed(0)
+        torch.manual_seed(key(0, "model"))  # The weights that hpcfl starts from.
         return MODELS[self.workload.model](self.workload.shape, 10).to(memory_format=layout), read
 
     def mark(self) -> None:
         """Call before the first round and after each."""
         self.marks.append(time.time())
 
-    def report(self, model=None, test_loss: float | None = None) -> None:
-        if model is not None:
-            import torch
+    def report(self, model) -> None:
+        import torch
 
-            with torch.no_grad():  # In train mode, since some peers do not average buffers.
-                x, y = self._test
-                test_loss = torch.nn.functional.cross_entropy(model.train()(x), y).item()
-        figures = {"marks": self.marks, "megabytes": peak_megabytes(), "test_loss": test_loss}
+        megabytes = peak_megabytes()
+        with np.load(self.data) as file, torch.no_grad():
+            x, y = scaled(torch.from_numpy(file["x_test"])), torch.from_numpy(file["y_test"])
+            # In train mode, since not every simulator averages BatchNorm's statistics.
+            test_loss = torch.nn.functional.cross_entropy(model.train()(x), y).item()
+        figures = {"marks": self.marks, "megabytes": megabytes, "test_loss": test_loss}
         print("FIGURES", json.dumps(figures), flush=True)
+
+
+def scaled(images):
+    return images.float().sub_(255 * MEAN).div_(255 * STD)

@@ -3,7 +3,7 @@
 import os
 import time
 
-from workloads import LR, STANDARD_SHARE, XI, Trial
+from workloads import LR, MEAN, STANDARD_SHARE, STD, XI, Trial
 
 import hpcfl
 
@@ -15,6 +15,7 @@ run = hpcfl.run(
     rounds=trial.rounds,
     source={"dataset": trial.data},
     partition={"scheme": "given"},
+    input={"mean": MEAN, "std": STD},
     model=workload.model,
     algorithm={"name": workload.algorithm, **options},
     client={"lr": LR, "batch_size": workload.batch},
@@ -26,4 +27,4 @@ run = hpcfl.run(
 trial.marks = [time.time()]
 for row in reversed(run.metrics):
     trial.marks.insert(0, trial.marks[0] - row["seconds"])
-trial.report(test_loss=run.result["source_loss"])
+trial.report(run.model())

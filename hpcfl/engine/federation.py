@@ -114,8 +114,8 @@ class Federation:
         model = unflatten("model", state)
         self.weights = model["weights"].map(copied)
         self.buffers = model.get("buffers", Vector({})).map(copied)
-        self.shared = SimpleNamespace(**unflatten("shared", state))
-        self._moments = unflatten("moments", state)
+        self.shared = SimpleNamespace(**settle(unflatten("shared", state), self.shop.hardware))
+        self._moments = settle(unflatten("moments", state), self.shop.hardware)
 
     def _plan(
         self, number: int, cohort: np.ndarray

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.vector import Vector
+from hpcfl.algorithms.vector import Vector, as_rows, from_rows
 from hpcfl.algorithms.views import State
 from hpcfl.engine.hardware import Hardware
 
@@ -41,4 +41,8 @@ def settle(state: State, hardware: Hardware) -> dict[str, Any]:
         dtype = hardware.dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.detach().to(hardware.device, dtype)
 
-    return {k: v.map(place) if isinstance(v, Vector) else place(v) for k, v in state.items()}
+    def lay_out(tensor: Tensor) -> Tensor:
+        # The order in memory can change low bits, and a checkpoint does not keep it.
+        return from_rows(as_rows(place(tensor)).contiguous(), tensor.shape[1:])
+
+    return {k: v.map(lay_out) if isinstance(v, Vector) else place(v) for k, v in state.items()}
