@@ -94,10 +94,10 @@ class Feed:
                 draws[:count, k, :width] = rng.random((count, width, 3))
         return self._schedule(clients, rows, draws)
 
-    def measuring(self, clients: np.ndarray, options: ClientOptions) -> Schedule:
-        """Every sample once, in stored order, in batches of the training size."""
+    def measuring(self, clients: np.ndarray, options: ClientOptions, at_least: int) -> Schedule:
+        """Every sample once, in stored order, in batches of the training size or `at_least`."""
         sizes = self.split.sizes[clients]
-        width = _widths(sizes, options).max()
+        width = max(_widths(sizes, options).max(), min(at_least, sizes.max()))
         places = np.arange(-(-sizes.max() // width) * width).reshape(-1, 1, width)
         return self._schedule(clients, np.where(places < sizes[:, None], places, -1), None)
 

@@ -85,8 +85,11 @@ class Stack(Clients):
             tensor.requires_grad_(name in wanted)
         names = [name for name in self.start if name in wanted]
         total, sizes = Vector({}), self.sizes
+        # Where samples cannot affect each other, larger batches give the same sum sooner.
+        separate = shop.runner.obstacle is None and not shop.network.batch_norms()
+        schedule = shop.feed.measuring(self.clients, shop.client, 32 if separate else 1)
         with torch.enable_grad(), self.keyed("measuring"):
-            for batch in shop.feed.batches(shop.feed.measuring(self.clients, shop.client)):
+            for batch in shop.feed.batches(schedule):
                 active = len(batch.counts)
                 probe = probe._first(active)
                 loss = probe.criterion(batch) * (batch.counts / sizes[:active])

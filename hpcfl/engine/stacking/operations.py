@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpcfl.engine.stacking.layers import merge, split
+from hpcfl.engine.stacking.pooling import max_pool2d
 
 
 class NotStackable(Exception):
@@ -53,6 +54,8 @@ def stacked_form(
         kwargs = {**kwargs, "inplace": False}
     if kind in _ELEMENTWISE:
         return function, args, kwargs
+    if kind in MAX_POOL:
+        function = max_pool2d
     if kind in _POOLS and ndim == 4:
         return lambda x, *a, **k: split(function(merge(x), *a, **k), len(x)), args, kwargs
     if kind in _DROPOUTS:
@@ -77,6 +80,9 @@ def _out_of_place(module: Any, args: list[Any]) -> tuple[Operation, list[Any], d
     if isinstance(module, nn.Softmax | nn.LogSoftmax):
         function = torch.softmax if isinstance(module, nn.Softmax) else torch.log_softmax
         return function, args, {"dim": module.dim}
+    if isinstance(module, nn.MaxPool2d):
+        names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+        return max_pool2d, args, {name: getattr(module, name) for name in names}
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), inplace=False)
     return twin.forward, args, {}

@@ -1,0 +1,53 @@
+"""Max pooling whose second derivative stays channels-last.
+
+PyTorch's converts the layout twice, and adds a tensor of zeros the size of the input.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+from torch.nn.modules.utils import _pair
+
+
+def max_pool2d(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """The arguments are torch's. A pool that returns indices is never stacked."""
+    window = (*map(_pair, (kernel_size, stride or kernel_size, padding, dilation)), ceil_mode)
+    return _Pool.apply(x, window)
+
+
+class _Pool(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, window: Any) -> Tensor:
+        y, places = F.max_pool2d_with_indices(x, *window)
+        ctx.save_for_backward(x, places)
+        ctx.window = window
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        x, places = ctx.saved_tensors
+        return _Unpool.apply(dy, x.detach(), places, ctx.window), None
+
+
+class _Unpool(Function):
+    @staticmethod
+    def forward(ctx: Any, dy: Tensor, like_x: Tensor, places: Tensor, window: Any) -> Tensor:
+        ctx.save_for_backward(places)
+        return torch.ops.aten.max_pool2d_with_indices_backward(dy, like_x, *window, places)
+
+    @staticmethod
+    def backward(ctx: Any, ddx: Tensor) -> tuple[Tensor, None, None, None]:
+        places = ctx.saved_tensors[0].permute(0, 2, 3, 1)
+        picked = ddx.permute(0, 2, 3, 1).flatten(1, 2).gather(1, places.flatten(1, 2))
+        return picked.view(places.shape).permute(0, 3, 1, 2), None, None, None
