@@ -20,29 +20,42 @@ MPI=${SLURM_MPI_TYPE:-pmi2} # pmi2 for MPICH, pmix for Open MPI; `hpcfl doctor` 
 MOST_REQUEUES=100
 # ----------------------------------------------------------------------
 
+# The last task of an array has the whole array's number as its SLURM_JOB_ID.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}
+
 requeue() {
     if ((${SLURM_RESTART_COUNT:-0} >= MOST_REQUEUES)); then
         echo "not requeued: MOST_REQUEUES is used up; submit again to go on" >&2
         exit 75
     fi
-    # The last task of an array has the whole array's number as its SLURM_JOB_ID.
-    scontrol requeue "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}"
+    scontrol requeue "$job"
     exit
 }
 
-# After the warning, the round in progress has 240 seconds to end and be saved.
-deadline=
-trap 'deadline=$((SECONDS + 240)); kill -USR1 "$step"' USR1
+# SLURM warns some 300 seconds before the limit. A short job works on until a fifth of its time is
+# left. The job is requeued by the deadline, even if the round in progress has not ended.
+stop_at= deadline=
+warned() {
+    local end left margin
+    end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --format=%e)
+    stop_at=$SECONDS deadline=$((SECONDS + 240))
+    if [[ $end =~ ^[0-9]+$ ]] && ((left = end - $(date +%s), left < 400)); then
+        margin=$(((SECONDS + left) / 5))
+        stop_at=$((SECONDS + left - margin)) deadline=$((SECONDS + left - 5))
+    fi
+}
+trap warned USR1
 trap : TERM # On preemption the ranks save, and SLURM requeues the job by itself.
 
 srun --mpi="$MPI" --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     python -m hpcfl run "$@" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do
+    if [[ $stop_at ]] && ((SECONDS >= stop_at)); then kill -USR1 "$step" && stop_at=; fi
     if [[ $deadline ]] && ((SECONDS > deadline)); then requeue; fi
     sleep 1
 done
 wait "$step"
 code=$? # 0 finished, 1 failed, 2 bad input; anything else can be resumed.
-if [[ $deadline ]] && ((code > 2)); then requeue; fi
+if [[ $deadline && ! $stop_at ]] && ((code > 2)); then requeue; fi
 exit "$code"

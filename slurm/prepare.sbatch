@@ -6,7 +6,7 @@
 #SBATCH --job-name=hpcfl
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:USR1@300
+#SBATCH --signal=B:USR1@30
 # ---- Your site's settings. Options given to sbatch replace these. ----
 ##SBATCH --account=NAME
 ##SBATCH --partition=NAME
@@ -19,13 +19,15 @@
 MOST_REQUEUES=3
 # ----------------------------------------------------------------------
 
+# The last task of an array has the whole array's number as its SLURM_JOB_ID.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}
+
 requeue() {
     if ((${SLURM_RESTART_COUNT:-0} >= MOST_REQUEUES)); then
         echo "not requeued: MOST_REQUEUES is used up; submit again to go on" >&2
         exit 75
     fi
-    # The last task of an array has the whole array's number as its SLURM_JOB_ID.
-    scontrol requeue "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}"
+    scontrol requeue "$job"
     exit
 }
 

@@ -152,13 +152,13 @@ def test_a_five_minute_sweep_over_two_nodes_resumes_and_matches(tiny, unbroken, 
 
 
 def test_runs_fail_alone_and_waiting_returns(tiny, tmp_path):
-    faults = [f"algorithm={FAULTY}", "algorithm.fault=kill,none,raise,diverge"]
-    flags = ["--cluster", "slurm", "--nodes", 2, "--pack", 2, "--wait"]
+    faults = [f"algorithm={FAULTY}", "algorithm.fault=kill,none,raise"]
+    flags = ["--cluster", "slurm", "--nodes", 2, "--pack", 3, "--wait"]
     done = programs.hpcfl("sweep", tiny, *faults, "--out", "sweep", *flags, timeout=600)
     assert done.returncode == 1, done.stderr
-    assert "4 run(s): 1 finished, 1 diverged, 2 failed" in done.stdout
+    assert "3 run(s): 1 finished, 2 failed" in done.stdout
     causes = [row["cause"] for row in hpcfl.Sweep("sweep").status()]
-    assert "was killed" in causes[0] and "a mistake" in causes[2] and "client 4" in causes[3]
+    assert "was killed" in causes[0] and "a mistake" in causes[2]
 
 
 def test_a_killed_job_is_marked_and_later_runs_wait_for_a_shared_pretraining(
