@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import os
 import re
 import socket
@@ -25,6 +26,7 @@ def connect() -> World:
         os.environ.setdefault("TTY_COMPATIBLE", "0")
     if expected == 1 or not (under_launcher() or "mpi4py.MPI" in sys.modules):
         return World()
+    _keep_addresses_short()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -57,6 +59,19 @@ def connect() -> World:
     comm.Barrier()
     _unlink_shared_memory()
     return world
+
+
+def _keep_addresses_short() -> None:
+    """With UCX, the mpich wheel sends srun an address that is padded with whatever is on the heap.
+
+    If that does not compress, it overflows SLURM's line buffer, and MPI_Init fails or hangs. The
+    wheel's other network layer has short addresses. A site's MPICH may lack that layer.
+    """
+    under_srun = {"PMI_JOBID", "SLURM_STEP_ID"} <= os.environ.keys()
+    if under_srun and "MPI4PY_LIBMPI" not in os.environ:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            importlib.metadata.version("mpich")
+            os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
 
 
 def _cuda_aware(mpi: Any) -> bool:

@@ -40,7 +40,8 @@ def cluster(sandbox, tmp_path, monkeypatch):
         if name.startswith(("SLURM", "SBATCH_", "SRUN_", "SQUEUE_", "SCANCEL_")):
             monkeypatch.delenv(name)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for name, value in (programs.ENVIRONMENT | {"SLURM_CONF": sandbox, "PATH": path}).items():
+    own = {"SLURM_CONF": sandbox, "PATH": path, "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    for name, value in (programs.ENVIRONMENT | own).items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
     yield
@@ -122,6 +123,18 @@ def test_srun_without_its_mpi_setting_is_refused(tiny):
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert done.returncode == 2 and done.stderr.count("hpcfl:") == 1
     assert "--mpi=pmi2" in done.stderr and not Path("run").exists()
+
+
+def test_ranks_join_under_srun_whatever_is_on_their_heap():
+    script = """
+import os
+from hpcfl.mpi.startup import connect
+litter = [bytearray(os.urandom(5000)) for _ in range(4000)]
+del litter[::2]
+print(connect().gather(connect().rank))
+"""
+    flags = ["-N2", "-n4", "--mpi=pmi2", "--kill-on-bad-exit=1"]
+    assert slurm("srun", *flags, sys.executable, "-c", script).count("[0, 1, 2, 3]") == 4
 
 
 def test_a_five_minute_sweep_over_two_nodes_resumes_and_matches(tiny, unbroken, gate, tmp_path):
