@@ -27,6 +27,15 @@ from hpcfl.keys import generator, key
 from hpcfl.models.seeding import seeded
 
 
+class Own(SimpleNamespace):
+    """Keeps a copy of what is assigned, since the engine changes weights in place."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Vector | Tensor):
+            value = value.map(copied) if isinstance(value, Vector) else value.detach().clone()
+        super().__setattr__(name, value)
+
+
 class Clients:
     def __init__(
         self,
@@ -40,7 +49,7 @@ class Clients:
         self._shop, self._round, self._tally, self.clients = shop, round, tally, clients
         self.round, self.shared = round.number, round.shared
         self.lr = shop.client.rate(round.number)
-        self.own = SimpleNamespace(**unflatten("own", kept))
+        self.own: SimpleNamespace = Own(**unflatten("own", kept))
         personal = unflatten("personal", kept)
         self.sent_names = [name for name in round.weights if name not in personal]
         self.start, buffers = (
@@ -51,6 +60,7 @@ class Clients:
         self.buffers = buffers.map(copied)
         self.train_loss = self._put(np.zeros(len(clients)))
         self._update: Vector | None = None
+        """What a method has assigned to `update`."""
         self._factored: dict[str, outer.Factored] = {}
 
     # What the clients are
@@ -75,7 +85,7 @@ class Clients:
     @property
     def update(self) -> Vector:
         if self._update is None:
-            self._update = self.weights.only(self.sent_names) - self.start.only(self.sent_names)
+            return self.weights.only(self.sent_names) - self.start.only(self.sent_names)
         return self._update
 
     @update.setter
@@ -140,7 +150,7 @@ class Clients:
                 state[name] = new  # It is not in client_state, and is refused with that.
             elif new.data_ptr() != state[name].data_ptr():
                 state[name] = torch.cat([new.detach(), state[name][len(first.clients) :]])
-        self.own = SimpleNamespace(**unflatten("own", state))
+        self.own = Own(**unflatten("own", state))
 
     def _select(self, clients: np.ndarray, index: Tensor | slice) -> Self:
         def pick(value: Any) -> Any:
@@ -150,7 +160,7 @@ class Clients:
 
         part = copy.copy(self)
         part.clients, part._update = clients, None
-        part.own = SimpleNamespace(**{name: pick(v) for name, v in vars(self.own).items()})
+        part.own = Own(**{name: pick(v) for name, v in vars(self.own).items()})
         for name in ("start", "_weights", "buffers", "train_loss", "class_counts"):
             if name in vars(self):
                 setattr(part, name, pick(vars(self)[name]))

@@ -214,6 +214,12 @@ class Federation:
         shapes = {k: (len(stack.clients), *t.shape[1:]) for k, t in self.start.kept.items()}
         meaning = "stack.own the names and shapes of client_state, with a client axis"
         expect(kept, shapes, self.shop.parts.algorithm, "after_training", meaning)
+        for name, first in self.start.kept.items():
+            if kept[name].is_floating_point() and not first.is_floating_point():
+                raise HpcflError(
+                    f"stack.own.{name.split('/')[1]} starts as a whole number, and would lose its "
+                    "fraction; start it at 0.0 in client_state"
+                )
         require_finite("personal model", personal, stack.clients)
         self.states.write(stack.clients, kept)
 

@@ -93,7 +93,7 @@ def choose_stack_size(values: int, cohort: int, ranks: int, hardware: Hardware) 
         # Gradients, optimiser state and second derivatives take several times as much again.
         budget = torch.cuda.mem_get_info(hardware.device)[0] // 16
     else:
-        budget = 24 << 20  # Beyond about this, a stack falls out of the processor's cache.
+        budget = 48 << 20  # Beyond about this, a larger stack is no faster.
     most = max(1, min(budget // (values * hardware.dtype.itemsize), 256))
     stacks = ranks * math.ceil(cohort / (most * ranks))
     return math.ceil(cohort / stacks)

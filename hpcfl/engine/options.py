@@ -53,6 +53,10 @@ class ClientOptions(Options):
         "decay_every": ("schedule", "step"),
     }
 
+    def idle_options(self) -> list[str]:
+        replaced = self.steps is not None and self.epochs != 1
+        return super().idle_options() + ["epochs has no effect when steps is set"] * replaced
+
     def rate(self, round: int) -> float:
         if self.schedule == "step":
             return self.lr * self.decay ** ((round - 1) // self.decay_every)

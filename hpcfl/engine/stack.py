@@ -22,6 +22,7 @@ from hpcfl.engine.optimizers import Optimizer
 from hpcfl.engine.parts import expect, overrides, sample_losses, shape_of
 from hpcfl.engine.stacking.call import Call
 from hpcfl.engine.stacking.products import affine
+from hpcfl.errors import HpcflError
 
 
 class Stack(Clients):
@@ -175,15 +176,20 @@ class Stack(Clients):
         if self._stand_ins:
             gradient = outer.gradient(self.criterion(batch), self.weights, self._stand_ins)
         else:
-            gradient, shapes = algorithm.gradient(self, batch), shape_of(self.weights)
-            expect(gradient, shapes, algorithm, "gradient", "a Vector like the weights")
+            weights, gradient = self.weights, algorithm.gradient(self, batch)
+            if self.weights is not weights:
+                raise HpcflError(
+                    f"{type(algorithm).__name__} assigns stack.weights inside a step; use "
+                    "stack.at(weights) there, or assign them before or after training"
+                )
+            expect(gradient, shape_of(weights), algorithm, "gradient", "a Vector like the weights")
             gradient = gradient.map(Tensor.detach)
         if limit := self._shop.client.clip_norm:
             gradient = gradient * (limit / gradient.norm().clamp(min=limit))
         return gradient, (self._step_losses or [torch.zeros_like(batch.counts)])[0]
 
     def take_update(self) -> Vector:
-        """The update to send. Unless a method has asked for it, it takes the weights' memory."""
+        """The update to send. Unless a method has assigned one, it takes the weights' memory."""
         if self._update is None and not self._shop.parts.transforms:
             shares = self._put(self._round.weights_of(self.clients))
             return Vector(

@@ -86,7 +86,7 @@ def _describe(shop: Workshop, weights: Vector, buffers: Vector) -> Setup:
     network, names = shop.network, (*weights, *buffers)
     head = network.names_in(network.head) if network.head_name is not None else ()
     return Setup(
-        weights=weights,
+        weights=weights.map(copied),  # A method may keep them, and the model changes in place.
         names=names,
         head=tuple(name for name in head if name in names),
         batch_norm=tuple(n for n in network.names_in(*network.batch_norms()) if n in names),

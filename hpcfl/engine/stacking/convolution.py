@@ -138,11 +138,9 @@ def _blank(like: Tensor, *shape: int) -> Tensor:
 def _phases(x: Tensor) -> Tensor:
     """`pixel_unshuffle(x, 2)` in channels-last order, several times faster."""
     samples, channels, height, width = x.shape
-    if x.is_contiguous(memory_format=_LAST):
-        pixels = x.permute(0, 2, 3, 1)
-        blocks = torch.stack([pixels[:, a::2, b::2] for a in (0, 1) for b in (0, 1)], -1)
-    else:
-        blocks = x.flatten(1).index_select(1, _pixel_places(channels, height, width))
+    last = x.is_contiguous(memory_format=_LAST)
+    values = (x.permute(0, 2, 3, 1) if last else x).flatten(1)
+    blocks = values.index_select(1, _pixel_places(channels, height, width, last))
     return blocks.view(samples, height // 2, width // 2, 4 * channels).permute(0, 3, 1, 2)
 
 
@@ -154,9 +152,12 @@ def _spread(w: Tensor) -> Tensor:
     return spread.view(4 * filters, size // 2 + 1, size // 2 + 1, -1).permute(0, 3, 1, 2)
 
 
-@functools.lru_cache(maxsize=16)
-def _pixel_places(channels: int, height: int, width: int) -> Tensor:
+@functools.lru_cache(maxsize=8)
+def _pixel_places(channels: int, height: int, width: int, last: bool) -> Tensor:
+    """Where in a sample's memory each value of its phases lies."""
     numbers = torch.arange(channels * height * width).view(1, channels, height, width)
+    if last:
+        numbers = numbers.view(1, height, width, channels).permute(0, 3, 1, 2)
     return F.pixel_unshuffle(numbers, 2).permute(0, 2, 3, 1).flatten()
 
 
