@@ -62,7 +62,7 @@ def find_measures(records: Sequence[Record], metric: str | None) -> list[Measure
             ),
             Measure(f"source_{name}", f"source {words}", name, higher),
             Measure(f"client_{name}_mean", f"clients' mean {words}", name, higher),
-            Measure(f"client_{name}_worst", f"worst client's {words}", name, higher),
+            Measure(f"client_{name}_worst", f"{words} of the worst tenth of clients", name, higher),
         ]
         mine = [r for r in records if metric or r.result.get("metric", name) == name]
         measures += [m for m in possible if any(r.score(m.key, m.target) is not None for r in mine)]

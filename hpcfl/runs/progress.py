@@ -57,8 +57,8 @@ class Display:
     def result(self, result: Mapping[str, Any]) -> None:
         metric = result["metric"]
         lines = {f"source {metric}": result.get(f"source_{metric}")}
-        for name in ("mean", "std", "worst"):
-            lines[f"clients' {metric}, {name}"] = result.get(f"client_{metric}_{name}")
+        for name, words in (("mean", "mean"), ("std", "std"), ("worst", "worst tenth")):
+            lines[f"clients' {metric}, {words}"] = result.get(f"client_{metric}_{name}")
         for name, scores in {"target": result, **result.get("targets", {})}.items():
             lines[f"{name} {metric}"] = scores.get(f"target_{metric}")
             lines[f"{name} {metric}, untrained features"] = scores.get(f"untrained_{metric}")
