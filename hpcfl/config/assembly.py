@@ -14,7 +14,7 @@ from hpcfl.algorithms.tasks import TASKS, Task
 from hpcfl.algorithms.transforms import TRANSFORMS, Transform
 from hpcfl.config.layers import Settings, apply, leaves
 from hpcfl.config.schema import Config
-from hpcfl.data.prepare import check_targets, prepare
+from hpcfl.data.prepare import check_classes, check_targets, prepare
 from hpcfl.engine.hardware import EngineOptions
 from hpcfl.engine.parts import Parts
 from hpcfl.errors import InputError
@@ -50,6 +50,7 @@ class Assembly:
             stores["source"] = prepare(config.source, config.partition, categorical, "source", size)
         for place, data in config.all_targets.items():
             stores[place] = prepare(data, None, categorical, place, size)
+        check_classes(stores)
         if with_source:
             check_targets(stores)
         return stores

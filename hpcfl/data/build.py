@@ -220,6 +220,11 @@ class Builder:
             empty = self._dataset.empty_clients or np.setdiff1d(before, by).tolist()
             every = self._columns[tag][train.split]
             refuse_empty_clients(every, empty, self._dataset.where(train.split, tag))
+        if tag != "client" and self._column("client", train) is not None:
+            self._notes.append(
+                f'the data names its clients, and the scheme "{options.scheme}" deals the samples '
+                'anew; to keep those clients, set partition.scheme = "given"'
+            )
         owners = assign(options, len(train.rows), by, self._notes)
         train = self._parts["train"] = replace(train, owners=owners)
         if options.test_share:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from hpcfl.data.dataset import Dataset
 from hpcfl.data.options import Reading
-from hpcfl.data.spool import blocks
+from hpcfl.data.spool import Spool, blocks
 from hpcfl.errors import InputError
 
 Convert = Callable[[np.ndarray], np.ndarray]
@@ -45,6 +45,11 @@ def plan_samples(dataset: Dataset, reading: Reading) -> tuple[bool, Convert]:
         images = len(shape) == 3 or (
             len(shape) == 2 and (x.dtype == np.uint8 or bool(options.shape))
         )
+        if not images and len(shape) == 2 and _look_like_pixels(x):
+            reading.notes.append(
+                f"samples of shape {shape} with values in 0-255 reach the model unscaled; "
+                f"if they are images, set {place}.images = true"
+            )
     if not images:
         return False, lambda block: for_torch(block.reshape(-1, *shape), narrow=True)
     if len(shape) not in (2, 3):
@@ -65,6 +70,11 @@ def plan_samples(dataset: Dataset, reading: Reading) -> tuple[bool, Convert]:
     if shape[-1 if last else 0] in (2, 4) and _is_opaque(dataset, arrange):
         return True, lambda block: arrange(block)[:, :-1]
     return True, arrange
+
+
+def _look_like_pixels(x: np.ndarray | Spool) -> bool:
+    ranges = np.array([(block.min(), block.max()) for _, block in blocks(x)])
+    return bool(ranges.min() >= 0 and _BRIGHT < ranges.max() <= 255)
 
 
 def _channels_last(shape: tuple[int, ...], reading: Reading) -> bool:

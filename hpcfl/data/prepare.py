@@ -63,6 +63,15 @@ def prepare(
     return path
 
 
+def check_classes(stores: Mapping[str, Path]) -> None:
+    for place, path in stores.items():
+        if len(classes := read_manifest(path)["classes"] or []) == 1:
+            raise InputError(
+                f"{place}: every training sample has the label {classes[0]!r}, so any model "
+                f"would score 100%; check the folders' depth, or name the labels in {place}.label"
+            )
+
+
 def check_targets(stores: Mapping[str, Path]) -> None:
     """Refuse a target domain that clients train on; warn of a target that is just the source."""
     manifests = {place: read_manifest(path) for place, path in stores.items()}

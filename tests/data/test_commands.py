@@ -103,7 +103,8 @@ def test_the_papers_scripts_build_the_stores_that_runs_look_for(tmp_path, monkey
     printed += script("logit_adjustment.py", "--root", digits, "--dataset", "mnist", "--clients", 3)
     paths += wanted(seed=2, source=mnist, partition={"scheme": "dirichlet", "clients": 3})
     for name in ("real_train", "real_test", "sketch_train", "sketch_test"):
-        write(net, {f"{name}.txt": f"{name}.png 0", f"{name}.png": picture(X[0, 0])})
+        write(net, {f"{name}{y}.png": picture(X[y, 0]) for y in (0, 1)})
+        write(net, {f"{name}.txt": f"{name}0.png 0\n{name}1.png 1"})
     printed += script("domainnet.py", net, "--leave-out", "real")
     paths += wanted(
         source=net, partition={"scheme": "domains", "leave_out": "real"}, input={"size": 64}

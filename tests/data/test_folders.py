@@ -91,6 +91,7 @@ def test_a_folder_for_each_domain(tmp_path):
 
 def test_a_folder_may_name_both_domain_and_split(tmp_path):
     files = {f"{d}_{s}/a/0.png": flat(len(d)) for d in ("art", "photo") for s in ("train", "test")}
+    files["art_train/b/0.png"] = flat(3)
     store = build(write(tmp_path, files), domain="photo")
     assert [whole(store, split)[:, 0, 0, 0].tolist() for split in ("train", "test")] == [[5], [5]]
 

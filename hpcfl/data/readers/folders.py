@@ -69,7 +69,23 @@ def read_folders(origin: str, tree: Tree, reading: Reading) -> Dataset:
     used = {sample.file.name for sample in samples}
     if others := [name for name, file in tree.items() if file.name not in used]:
         reading.notes.append(f"passed over, as no images of a class: {some(others, 3)}")
+    _note_domains(origin, samples, reading)
     return _read(origin, samples, reading)
+
+
+def _note_domains(origin: str, samples: list[_Sample], reading: Reading) -> None:
+    """Classes with folders inside them look just like domains with classes inside them."""
+    pairs = {(sample.domain, sample.label) for sample in samples}
+    domains, classes = (sorted(set(names)) for names in zip(*pairs, strict=True))
+    if len(domains) < 2:
+        return
+    remedy = f"if the classes are {some(domains, 3)}, move the images up into those folders"
+    if len(classes) == 1:
+        raise InputError(f"{origin}: every image is in a folder called {classes[0]}; {remedy}")
+    note = f"the folders are read as DOMAIN/CLASS: {len(domains)} domains, {len(classes)} classes"
+    if len(pairs) == len(classes):
+        note += f". No class is in two domains; {remedy}"
+    reading.notes.append(note)
 
 
 def _are_splits(folders: set[str]) -> bool:

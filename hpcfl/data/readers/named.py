@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpcfl.data.dataset import Arrays, Dataset
 from hpcfl.data.downloads import RELEASES, download, folder_of
+from hpcfl.data.notices import tell
 from hpcfl.data.options import Reading
 from hpcfl.data.readers import official
 from hpcfl.data.readers.blends import blend_mnist, read_digits
@@ -63,6 +64,7 @@ def _find(name: str, root: Path | None, reading: Reading) -> Reader:
     if reader is None and root is None:
         reader = _find_official(name, download(name, reading.place), reading)
     if reader is None and root and (other := _find_other_form(name, root)):
+        _check_name(name, other, reading)
         reader = find_own(str(other), reading)
     if reader is None:
         release = RELEASES[name]
@@ -83,6 +85,30 @@ def _places(name: str, root: Path, depth: int = 3) -> Iterator[Path]:
     yield root
 
 
+def _sets_named_by(path: Path) -> set[str]:
+    text = (path.parent if path.name.lower() == "raw" else path).name.lower()
+    named = {name for name, own in _OWN_NAME.items() if re.search(f"(?<![a-z])(?:{own})", text)}
+    return named - {"mnist"} if "fashion-mnist" in named else named
+
+
+def _check_name(name: str, path: Path, reading: Reading) -> None:
+    """For files that could hold any set, such as a root left over from another one."""
+    named = _sets_named_by(path)
+    if named and name not in named:
+        raise InputError(
+            f"{reading.place}.root: {path} is named for {min(named)}, and the set asked for is "
+            f"{name}; give the root of {name}, or remove it with {reading.place}.root="
+        )
+    if not named:
+        tell(f"warning: {reading.place}: {path} is read as {name}, though it is not named for it")
+
+
+def _check_twins(name: str, folder: Path, reading: Reading) -> None:
+    """Fashion-MNIST's files have the names of MNIST's."""
+    if name == "fashion-mnist" or "fashion-mnist" in _sets_named_by(folder):
+        _check_name(name, folder, reading)
+
+
 def _match(name: str, files: list[str]) -> dict[str, list[str]] | None:
     """Unpacked files are preferred. Some unpackers write `.idx` for `-idx`."""
     known = {
@@ -100,11 +126,14 @@ def _find_official(name: str, root: Path, reading: Reading) -> Reader | None:
     for folder in filter(Path.is_dir, places):
         tree = {path.name: File(str(path)) for path in folder.iterdir() if path.is_file()}
         if found := _match(name, list(tree)):
+            if _LAYOUTS[name] == [_IDX]:
+                _check_twins(name, folder, reading)
             used = {file: folder / file for files in found.values() for file in files}
             return Reader(name, used, partial(_read, name, str(folder), tree, reading))
     for path in places:
         published = re.fullmatch(r"cifar-100?-(python|binary).*", path.name)
         if path.is_file() and is_archive(path.name) and (published or path == root):
+            _check_name(name, path, reading)
             read = partial(_read_archive, name, path, reading)
             return Reader(name, {"": path}, read, resizes=not published)
     return None
@@ -148,7 +177,10 @@ def _find_other_form(name: str, root: Path) -> Path | None:
 def _find_mnist_m(root: Path | None, reading: Reading) -> Reader:
     """Ganin's files where they are at hand. Otherwise it is built from MNIST and BSDS500."""
     place, given = reading.place, reading.options.photos
-    if not given and (ganin := _find_other_form("mnist-m", root or folder_of("mnist-m"))):
+    ganin = None if given else _find_other_form("mnist-m", root or folder_of("mnist-m"))
+    if ganin and _sets_named_by(ganin) != {"mnist"}:
+        if not (ganin / "mnist_m_train_labels.txt").is_file():
+            _check_name("mnist-m", ganin, reading)
         return replace(find_own(str(ganin), replace(reading, size=None)), resizes=False)
     photos = Path(given).expanduser() if given else _find_photos(root or folder_of("bsds500"))
     if photos is None and root:
