@@ -16,6 +16,7 @@ from hpcfl.errors import InputError
 from hpcfl.mpi.faults import guard
 from hpcfl.mpi.launcher import launched_ranks
 from hpcfl.mpi.startup import connect
+from hpcfl.runs.handover import handover
 from hpcfl.runs.run import Run, open_run
 from hpcfl.runs.signals import StopSignals
 
@@ -68,7 +69,7 @@ def finetune(
 
     def request() -> Request:
         parent = load(pretrained.path if isinstance(pretrained, Run) else pretrained)
-        settings = gather(parent.config, overrides, options)
+        settings = gather((handover(parent) or parent).config, overrides, options)
         return make_request(settings, Path(out), force, parent.path)
 
     return _start(request, ranks)

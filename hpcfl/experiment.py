@@ -8,13 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hpcfl.algorithms.samplers import PowerOfChoice
 from hpcfl.clock import Clock
 from hpcfl.config.assembly import Assembly, assemble
+from hpcfl.config.layers import data_tables
 from hpcfl.config.request import Request
-from hpcfl.config.sameness import require_same_data, require_same_pretraining, require_same_run
+from hpcfl.config.sameness import (
+    require_one_name,
+    require_same_data,
+    require_same_pretraining,
+    require_same_run,
+)
 from hpcfl.data.store import Store
 from hpcfl.engine.hardware import Hardware, occupy, resolve
-from hpcfl.errors import DivergedError, HpcflError, StoppedError, explain, print_error
+from hpcfl.errors import DivergedError, HpcflError, InputError, StoppedError, explain, print_error
 from hpcfl.files import file_digest, write_whole
 from hpcfl.models.network import Network
 from hpcfl.models.pretrained import fetch
@@ -25,6 +32,7 @@ from hpcfl.preparation import build_network, describe_source, federate
 from hpcfl.pretraining import Pretraining
 from hpcfl.runs import checkpoints, code
 from hpcfl.runs.folder import RunFolder
+from hpcfl.runs.handover import handover
 from hpcfl.runs.progress import Display
 from hpcfl.runs.run import Run, open_run
 from hpcfl.runs.signals import STOPPED, StopSignals
@@ -95,9 +103,10 @@ def _set_up(
     facts = parent.record if parent else describe_source(assembly, source)
     network = build_network(assembly, facts["model"], init, hardware, display)
     initial, pretraining = network.export(), None
-    warnings = parent.result["warnings"] if parent else []
+    warnings = (handover(parent) or parent).result["warnings"] if parent else []
     if source:
         assembly, federation = federate(assembly, network, source, hardware, world, clock, display)
+        _check_candidates(assembly, len(source.splits["train"].sizes))
         pretraining = Pretraining(assembly.config, federation, source, world, clock)
         warnings = federation.warnings
     network.module.to(hardware.device)
@@ -108,6 +117,16 @@ def _set_up(
         if place != "source"
     }
     return _Cast(assembly, facts, network, initial, pretraining, targets, warnings)
+
+
+def _check_candidates(assembly: Assembly, clients: int) -> None:
+    """The sampler would notice only in round 1, when the folder is tied to this config."""
+    sampler, cohort = assembly.parts.sampler, assembly.config.server.cohort_size(clients)
+    if isinstance(sampler, PowerOfChoice) and (sampler.candidates or cohort) < cohort:
+        raise InputError(
+            f"server.sampler.candidates: must be at least the cohort's {cohort}, "
+            f"got {sampler.candidates}"
+        )
 
 
 class Experiment:
@@ -184,6 +203,10 @@ class Experiment:
             data["model.init"] = file_digest(init)
         if parent:
             require_same_data(parent, {k: v for k, v in data.items() if k == "model.init"})
+            before, now = data_tables(parent.config), data_tables(config.settings())
+            for place in before.keys() & stores.keys():
+                if data[place] == parent.record["data"].get(place):
+                    require_one_name(place, before[place]["dataset"], now[place]["dataset"])
             data["source"] = parent.record["data"]["source"]
         if resumes:
             require_same_data(run, data)
@@ -201,12 +224,10 @@ class Experiment:
     def _inherit(self, parent: Run, network: Network) -> None:
         network.load(parent.weights())
         kept = ("source_", "client_", "rounds", "best_round")
-        self._result |= {k: v for k, v in parent.result.items() if k.startswith(kept)}
+        result = (handover(parent) or parent).result
+        self._result |= {k: v for k, v in result.items() if k.startswith(kept)}
         self._result["pretrained"] = str(parent.path)
-        metrics = parent.path / "metrics.jsonl"
-        self._world.first(
-            lambda: write_whole(self.folder.path / metrics.name, metrics.read_bytes())
-        )
+        self._world.first(lambda: self.folder.copy_metrics(parent, result["rounds"]))
 
     def _transfer(self, targets: dict[str, Target], prefix: str, mode: str) -> None:
         for number, (place, target) in enumerate(targets.items()):

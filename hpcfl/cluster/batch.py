@@ -13,6 +13,7 @@ from hpcfl.cluster.launch import Order, launch
 from hpcfl.cluster.ledger import failure_in, mark_failed
 from hpcfl.errors import InputError, StoppedError
 from hpcfl.files import write_json, write_whole
+from hpcfl.runs.handover import handover
 from hpcfl.runs.run import Run
 from hpcfl.runs.signals import StopSignals
 
@@ -42,7 +43,7 @@ class Batch:
         """Until nothing is left, or a signal comes. Ranks start anew only after a failure."""
         while self.left and not signals.asked:
             step = self.left[0]
-            if step.after and _status(step.after) != "finished":
+            if step.after and not _is_pretrained(step.after):
                 with contextlib.suppress(OSError):
                     self._share_fate(step, Run(step.after))
                 self._report(self.left.pop(0))
@@ -61,7 +62,7 @@ class Batch:
         coming, count = {step.folder for step in self.left}, len(self.left)
 
         def can_start(step: Step) -> bool:
-            return not step.after or step.after in coming or _status(step.after) == "finished"
+            return not step.after or step.after in coming or _is_pretrained(step.after)
 
         def advance(done: int) -> None:
             while count - len(self.left) < done:
@@ -101,6 +102,13 @@ def _status(folder: Path) -> str:
         return Run(folder).status
     except InputError:
         return "failed"
+
+
+def _is_pretrained(folder: Path) -> bool:
+    try:
+        return handover(Run(folder)) is not None
+    except InputError:
+        return False
 
 
 def _is_over(folder: Path) -> bool:

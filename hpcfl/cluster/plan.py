@@ -14,11 +14,12 @@ from hpcfl.cluster.grid import Point
 from hpcfl.cluster.ledger import Entry, Ledger
 from hpcfl.config.assembly import Assembly, assemble
 from hpcfl.config.layers import Settings, data_tables, leaves
-from hpcfl.config.request import Request, make_request
-from hpcfl.config.sameness import AFTER_PRETRAINING, require_same_data
+from hpcfl.config.request import Request, add_object, make_request
+from hpcfl.config.sameness import AFTER_PRETRAINING, require_one_name, require_same_data
 from hpcfl.errors import HpcflError
 from hpcfl.experiment import rehearse
 from hpcfl.runs import code
+from hpcfl.runs.handover import handover
 from hpcfl.runs.run import Run
 
 ACTIVE = ("queued", "running")
@@ -46,10 +47,12 @@ class Unit:
 
 def check(points: Sequence[Point], out: Path) -> list[Candidate]:
     """Validate every config. Nothing is written to the sweep's folder."""
-    candidates = {}
+    candidates, objects = {}, dict[str, Any]()
     for point in points:
         with _about(point):
             request = make_request(point.settings, out)
+            for name, value in request.objects.items():
+                add_object(objects, name, value)
             assembly = assemble(request.settings, request.objects)
         config = dict(leaves(assembly.config.settings()))
         # Without defaults, so that an option added to hpcfl later renames no folder.
@@ -76,10 +79,12 @@ def prepare(candidates: Sequence[Candidate], ledger: Ledger, states: Mapping[str
     for entry in ledger.runs:
         pretrained[entry["pretraining"]].add(entry.get("after") or entry["folder"])
     built: dict[str, dict[str, Path]] = {}
+    names: dict[Path, str] = {}
     rehearsed = set()
     for candidate in candidates:
         settings, run = candidate.assembly.config.settings(), Run(candidate.request.out)
-        data = _digest([data_tables(settings), settings["partition"], settings["task"]])
+        size = candidate.assembly.config.input.size
+        data = _digest([data_tables(settings), settings["partition"], settings["task"], size])
         # Runs that differ only in their seeds and in the size of a real number are of one kind.
         config = candidate.entry["config"].items()
         kind = _digest(
@@ -88,6 +93,9 @@ def prepare(candidates: Sequence[Candidate], ledger: Ledger, states: Mapping[str
         with _about(candidate.point):
             if data not in built:
                 built[data] = candidate.assembly.prepare_stores()
+                for place, table in data_tables(settings).items():
+                    store, name = built[data][place], table["dataset"]
+                    require_one_name(place, names.setdefault(store, name), name)
             if seen := run.record.get("data"):  # No target, if its shared pretraining diverged.
                 require_same_data(run, {k: v.name for k, v in built[data].items() if k in seen})
             if states[candidate.entry["folder"]] in OVER + ACTIVE:
@@ -141,10 +149,13 @@ def _parent(
     def find(test: Callable[[Entry], Any]) -> Entry | None:
         return next(filter(test, kin), None)
 
+    def has_model(entry: Entry) -> bool:
+        return handover(Run(out / entry["folder"])) is not None
+
     shared = f"pretraining/{name}"
     if Run(out / shared).status in OVER:
         return shared, [], None
-    if entry := find(lambda entry: states[entry["folder"]] == "finished"):
+    if entry := find(lambda entry: states[entry["folder"]] in OVER and has_model(entry)):
         return entry["folder"], [], None
     if entry := find(lambda entry: states[entry["folder"]] in ACTIVE and entry.get("job")):
         return entry.get("after") or entry["folder"], [], entry["job"]

@@ -13,7 +13,7 @@ import numpy as np
 from hpcfl.data.names import NAMED_SETS
 from hpcfl.errors import InputError
 from hpcfl.options import suggest
-from hpcfl.parts import file_of
+from hpcfl.parts import OBJECT_PREFIX, file_of
 
 Settings = dict[str, Any]
 Origin = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -95,13 +95,26 @@ def apply(settings: Settings, changes: Sequence[tuple[str, Any]]) -> Settings:
             table = table.setdefault(step, {})
             if not isinstance(table, dict):
                 raise InputError(f"{key}: {'.'.join(steps[:depth])} is a value, not a table")
-        if last == "name" and table.get("name", value) != value:
+        if last == "name" and not _is_same_part(table.get("name", value), value):
             table.clear()
         if value is None:
             table.pop(last, None)
         elif not (isinstance(value, dict) and isinstance(table.get(last), dict)):
             table[last] = _copy(value)
     return settings
+
+
+def _is_same_part(old: Any, new: Any) -> bool:
+    """However its file's path is spelt, and whether an object or its saved name stands for it."""
+
+    def spelling(name: Any) -> Any:
+        if isinstance(name, str) and (file := file_of(name)):
+            return os.path.realpath(file.expanduser()), name.rpartition(":")[2]
+        return name
+
+    if isinstance(old, str) and hasattr(new, "__name__"):
+        return old == f"{OBJECT_PREFIX}{new.__name__}"
+    return bool(spelling(old) == spelling(new))
 
 
 def _in_full(key: str, value: Any) -> str:

@@ -1,17 +1,16 @@
 """What a user asks for, in a form that can be passed to other processes."""
 
+import contextlib
 import dataclasses
 import functools
-import hashlib
 import inspect
-import sys
-import types
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hpcfl.config.fingerprint import fingerprint
 from hpcfl.config.layers import NAMED_TABLES, Settings, apply, data_tables, leaves
-from hpcfl.errors import InputError, is_library
+from hpcfl.errors import InputError
 from hpcfl.parts import OBJECT_PREFIX, savable
 
 
@@ -23,7 +22,7 @@ class Request:
     force: bool = False
     """Go on although the user's code has changed."""
     pretrained: Path | None = None
-    """A finished run to fine-tune, in place of pretraining."""
+    """A run whose model to fine-tune, in place of pretraining."""
     objects: dict[str, Any] = field(default_factory=dict)
     """The class or function behind each `python:Name`."""
     digests: dict[str, str] = field(default_factory=dict)
@@ -44,9 +43,8 @@ def make_request(
         name = _built_in_name(kind)
         if name is None:
             name = f"{OBJECT_PREFIX}{getattr(kind, '__name__', type(kind).__name__)}"
-            if objects.setdefault(name, kind) is not kind:
-                raise InputError(f"two different objects are both called {name}; rename one")
-            digests[name] = hashlib.sha256(_fingerprint(kind, set()).encode()).hexdigest()
+            add_object(objects, name, kind)
+            digests[name] = fingerprint(kind)
         if hidden:
             raise InputError(
                 f"{name}: the option {hidden[0]} cannot be saved in a config; "
@@ -66,6 +64,15 @@ def make_request(
         if isinstance(table, dict):
             _save_data(table, place)
     return Request(settings, out.expanduser().absolute(), force, pretrained, objects, digests)
+
+
+def add_object(objects: dict[str, Any], name: str, value: Any) -> None:
+    """Configs and folders know an object by its name alone, so a name stands for one object."""
+    if objects.setdefault(name, value) != value:
+        raise InputError(
+            f"two different objects are both called {name}; give each its own __name__, or make "
+            "what differs an option, as in functools.partial(build, width=64)"
+        )
 
 
 def _save_data(table: Settings, place: str) -> None:
@@ -95,63 +102,34 @@ def _take_apart(value: Any) -> tuple[Any, dict[str, Any], list[str]]:
     if isinstance(value, functools.partial) and not value.args:
         value, options = value.func, value.keywords
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        options = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-        value = type(value)
+        value, options = type(value), _arguments(value)
     options = {k: v.item() if getattr(v, "shape", None) == () else v for k, v in options.items()}
     saved = savable(options)
-    return value, saved, [k for k, v in options.items() if k not in saved and v is not None]
+    unsaved = {k: v for k, v in options.items() if k not in saved}
+    parameters = inspect.signature(value).parameters if unsaved else {}
+    defaults = {k: parameter.default for k, parameter in parameters.items()}
+    return value, saved, [k for k, v in unsaved.items() if v is not defaults.get(k, ...)]
+
+
+def _arguments(part: Any) -> dict[str, Any]:
+    """What to call its class with, in order to get the same part in each process."""
+    kind = type(part)
+    names = list(inspect.signature(kind).parameters)
+    options = {name: getattr(part, name) for name in names if hasattr(part, name)}
+    fields = {f.name for f in dataclasses.fields(part) if f.init}
+    if "__dataclass_fields__" in vars(kind) and fields == set(names):
+        return options
+    # The base classes are dataclasses, but this one has an __init__ or attributes of its own.
+    with contextlib.suppress(Exception):
+        if fingerprint(vars(kind(**options))) == fingerprint(vars(part)):
+            return options
+    raise InputError(
+        f"{OBJECT_PREFIX}{kind.__name__}: its attributes do not tell how it was made, so a config "
+        "cannot hold it; make it a @dataclass(frozen=True) whose fields are its options"
+    )
 
 
 def _built_in_name(kind: Any) -> str | None:
     from hpcfl.config.assembly import BUILT_IN
 
     return next((name for table in BUILT_IN for name, v in table.items() if v is kind), None)
-
-
-def _fingerprint(value: Any, seen: set[int]) -> str:
-    """The source of a class or function, and of what it uses from the same script or notebook."""
-    if value is None or isinstance(value, str | bytes | int | float):
-        return repr(value)
-    if isinstance(value, list | tuple):
-        return repr([_fingerprint(item, seen) for item in value])
-    if isinstance(value, dict):
-        return _fingerprint(list(value.items()), seen)
-    if isinstance(value, frozenset):
-        return repr(sorted(map(repr, value)))
-    if isinstance(value, functools.partial):
-        return _fingerprint([value.func, value.args, value.keywords], seen)
-    if isinstance(value, types.CodeType):
-        return _fingerprint([value.co_code, value.co_consts, value.co_names], seen)
-    if hasattr(value, "tolist") and not isinstance(value, type):
-        return _fingerprint(value.tolist(), seen)
-    if id(value) in seen or not _is_users(value):
-        return getattr(value, "__qualname__", type(value).__qualname__)
-    seen.add(id(value))
-    if isinstance(value, type):
-        members = {k: v for k, v in vars(value).items() if k == "__init__" or k[:2] != "__"}
-        members = {k: getattr(v, "__func__", getattr(v, "fget", v)) for k, v in members.items()}
-        return _fingerprint([value.__bases__, members], seen)
-    if not isinstance(value, types.FunctionType):
-        return _fingerprint([type(value), getattr(value, "__dict__", None)], seen)
-    try:
-        code: Any = inspect.getsource(value)
-    except OSError:
-        code = value.__code__
-    names = sorted(_global_names(value.__code__) & value.__globals__.keys())
-    cells = [cell.cell_contents for cell in value.__closure__ or ()]
-    return _fingerprint(
-        [code, value.__defaults__, cells, [value.__globals__[n] for n in names]], seen
-    )
-
-
-def _global_names(code: types.CodeType) -> set[str]:
-    inner = (_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return set(code.co_names).union(*inner)
-
-
-def _is_users(value: Any) -> bool:
-    if isinstance(value, types.ModuleType):
-        return False
-    module = getattr(value, "__module__", None) or "builtins"
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module == "__main__" or (module != "builtins" and not is_library(file or ""))

@@ -5,8 +5,10 @@ from typing import Any
 
 from hpcfl.config.layers import differences
 from hpcfl.config.schema import Config
+from hpcfl.data.names import NAMED_SETS
 from hpcfl.errors import InputError
 from hpcfl.options import validate
+from hpcfl.runs.handover import handover
 from hpcfl.runs.run import Run
 
 AFTER_PRETRAINING = ("target.", "targets.", "finetune.")
@@ -15,7 +17,7 @@ AFTER_PRETRAINING = ("target.", "targets.", "finetune.")
 
 def require_same_run(run: Run, config: Config, extends: bool) -> None:
     """Only how often to save may change, and `rounds` may rise."""
-    changed = _changes(run, config)
+    changed = _changes(run.config, config)
     if extends and config.rounds > run.config["rounds"]:
         del changed["rounds"]
     if changed:
@@ -26,10 +28,11 @@ def require_same_run(run: Run, config: Config, extends: bool) -> None:
 
 
 def require_same_pretraining(run: Run, config: Config) -> None:
-    if run.status != "finished":
+    if (pretrained := handover(run)) is None:
         raise InputError(f"{run.path} is {run.status}; only a finished run can be fine-tuned")
+    changed = _changes(pretrained.config, config)
     free = (*AFTER_PRETRAINING, "engine.device", "engine.threads")
-    if changed := {k: v for k, v in _changes(run, config).items() if not k.startswith(free)}:
+    if changed := {k: v for k, v in changed.items() if not k.startswith(free)}:
         raise InputError(
             f"fine-tuning cannot change how {run.path} was pretrained:\n{_listing(changed)}\n"
             "Set only target, targets and finetune options, or start a new run"
@@ -48,9 +51,18 @@ def require_same_data(run: Run, data: Mapping[str, str]) -> None:
             )
 
 
-def _changes(run: Run, config: Config) -> dict[str, tuple[Any, Any]]:
+def require_one_name(place: str, first: str, second: str) -> None:
+    """Given two names that have led to one store."""
+    if first != second and first in NAMED_SETS and second in NAMED_SETS:
+        raise InputError(
+            f"{place}.root: it gives the same data for {second} as for {first}; "
+            "give each set its own root, or a folder above both"
+        )
+
+
+def _changes(saved: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
     # Validated again, so that an option added since the run was saved has its default.
-    changed = differences(validate(Config, run.config).settings(), config.settings())
+    changed = differences(validate(Config, saved).settings(), config.settings())
     return {
         key: pair
         for key, pair in changed.items()

@@ -14,6 +14,7 @@ import tomli_w
 from hpcfl.errors import InputError
 from hpcfl.files import strict_json, write_json, write_whole
 from hpcfl.runs import checkpoints, claims, code
+from hpcfl.runs.handover import PREVIOUS_RESULT
 from hpcfl.runs.run import FORMAT, Run
 
 _OURS = ("config.toml", "metrics.jsonl", "result.json", "model.safetensors", "checkpoints")
@@ -75,6 +76,8 @@ class RunFolder:
         """`copies` says where to read a file that the config names, if not at its own path."""
         code.keep_copies(self.run, record["code"], copies)
         checkpoints.discard_drafts(self.checkpoints)
+        if self.run.status == "finished":
+            (self.path / "result.json").replace(self.path / PREVIOUS_RESULT)
         stale = [self.path / name for name in ("result.json", "error.log")]
         for path in (*stale, *self.path.glob(".[!.]*.????????.tmp")):
             path.unlink(missing_ok=True)
@@ -93,6 +96,11 @@ class RunFolder:
         self._claim.note(round=round, since=time.time())
         return round - len(rows)
 
+    def copy_metrics(self, parent: Run, rounds: int) -> None:
+        """Rows after `rounds` belong to an extension that diverged."""
+        rows = (strict_json(row) + "\n" for row in parent.metrics if row["round"] <= rounds)
+        write_whole(self.path / "metrics.jsonl", "".join(rows))
+
     def log(self, row: Mapping[str, Any], durably: bool) -> None:
         self._claim.check()
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
@@ -105,6 +113,7 @@ class RunFolder:
         import safetensors.torch
 
         self._claim.check()
+        (self.path / PREVIOUS_RESULT).unlink(missing_ok=True)
         write_whole(self.path / f"{name}.safetensors", safetensors.torch.save(dict(weights)))
 
     def write_result(self, result: Mapping[str, Any]) -> None:

@@ -160,3 +160,9 @@ def test_a_wrong_option_is_named_and_nothing_is_written(override, message, tmp_p
 def test_an_option_without_effect_gets_a_warning(tmp_path, capsys):
     small.run(tmp_path, "client.optimizer=adam", "client.momentum=0.9")
     assert "client.momentum has no effect with optimizer = 'adam'" in capsys.readouterr().out
+
+
+def test_too_few_candidates_are_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(hpcfl.InputError, match="at least the cohort's 4, got 3"):
+        small.run(tmp_path / "run", "server.sampler=power", "server.sampler.candidates=3")
+    assert not (tmp_path / "run").exists()
