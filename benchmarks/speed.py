@@ -22,7 +22,7 @@ from workloads import WORKLOADS, write_data
 from hpcfl.cluster.launch import mpiexec
 
 HERE = Path(__file__).resolve().parent
-# hpcfl tunes glibc's allocator for itself, so the others get the same.
+# hpcfl tunes glibc's allocator and the memory layout for itself, so the others get the same.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_MAX_": "0"}
 PAIRS = {"loop": "hpcfl 1", "loop, tuned": "hpcfl 1", "pfl": "hpcfl 2", "blazefl": "hpcfl 2"}
 
@@ -73,10 +73,15 @@ def compare(name: str, options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_data(workload, Path(scratch) / "data.npz")
         trial("hpcfl 1", name, Path(scratch), 0, "plain", peers)  # Builds the store.
+        best = min(
+            ("plain", "channels_last"),
+            key=lambda layout: min(
+                trial("loop, tuned", name, Path(scratch), 3, layout, peers)["seconds"]
+            ),
+        )
         for _ in range(options.repeats):
             for simulator in simulators:
-                last = simulator != "loop" and workload.model in options.channels_last
-                layout = "channels_last" if last else "plain"
+                layout = "plain" if simulator == "loop" else best
                 results[simulator].append(
                     trial(simulator, name, Path(scratch), options.rounds, layout, peers)
                 )
@@ -101,11 +106,8 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--pfl", metavar="PYTHON", help="an interpreter that has pfl")
     parser.add_argument("--blazefl", metavar="PYTHON", help="an interpreter that has BlazeFL")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--channels-last", nargs="*", default=["lenet"], help="models that the peers lay out so"
-    )
     options = parser.parse_args()
     print("Untrained, the test loss is 2.30.\n")
     print("| Workload | Simulator | Seconds a round | hpcfl's lead | MB | Start-up | Test loss |")
