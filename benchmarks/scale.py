@@ -10,7 +10,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 from workloads import WORKLOADS, write_data
@@ -19,7 +21,7 @@ from hpcfl.cluster.launch import mpiexec
 
 # A rank's program. It notes the peak resident memory after every round.
 RANK = """
-import json, resource, sys
+import json, os, resource, sys
 import hpcfl
 from hpcfl.engine.federation import Federation
 
@@ -32,7 +34,7 @@ def noting(*arguments):
 
 Federation.run_round = noting
 hpcfl.run(*sys.argv[2:], out=sys.argv[1])
-print("PEAKS", json.dumps(peaks), flush=True)
+os.write(1, f"PEAKS {json.dumps(peaks)}".encode())
 """
 COMMON = "partition.scheme=given client.batch_size=10 evaluate.every=0 engine.threads=1"
 
@@ -88,7 +90,7 @@ def population(folder: Path) -> None:
 def cohort(folder: Path) -> None:
     print("The device workload in stacks of 10:")
     for size in (10, 100, 1000):
-        settings = f"model=lenet rounds=4 engine.stack_size=10 server.participation={size / 1000}"
+        settings = f"model=lenet rounds=3 engine.stack_size=10 server.participation={size / 1000}"
         print(f"  a cohort of {size}: {Measured(device_data(folder), settings)}")
 
 
@@ -108,19 +110,23 @@ def states(folder: Path) -> None:
 
 
 def efficiency(folder: Path) -> None:
-    settings = "model=lenet rounds=10 server.participation=0.1"
-    pairs = [[Measured(device_data(folder), settings, n) for n in (1, 2)] for _ in range(3)]
-    one, two = (np.median([pair[n].seconds for pair in pairs]) for n in (0, 1))
+    data, settings = device_data(folder), "model=lenet rounds=10 server.participation=0.1"
+    half, trials = f"{settings} server.participation=0.05", []
+    for _ in range(3):
+        alone, together = Measured(data, settings), Measured(data, settings, 2)
+        with ThreadPoolExecutor(2) as pool:  # What the machine gives two processes that never talk.
+            apart = max(run.seconds for run in pool.map(Measured, [data] * 2, [half] * 2))
+        trials.append([alone.seconds, together.seconds, apart])
+    one, two, apart = np.median(trials, axis=0)
     print(f"The device workload: {one:.3f} s on 1 rank, {two:.3f} s on 2: {one / two / 2:.0%}")
-    breakdown = pairs[-1][1].breakdown
+    print(f"  two separate runs of half the cohort each: {apart:.3f} s: {one / apart / 2:.0%}")
+    breakdown = together.breakdown
     print("  on 2, ms a round:", {name: round(1000 * s, 2) for name, s in breakdown.items()})
     project(breakdown["training"] + breakdown["data"])
 
 
 def project(seconds_for_fifty: float) -> None:
     """Each rank keeps 50 clients. Collectives: recursive halving and doubling (Rabenseifner)."""
-    from timeit import timeit
-
     from hpcfl.algorithms.samplers import Sampler
     from hpcfl.engine.cohorts import Cohorts, place
     from hpcfl.engine.options import ClientOptions, ServerOptions

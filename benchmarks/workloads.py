@@ -1,6 +1,7 @@
 """The workloads that every simulator in speed.py runs, and how each reports its figures."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -110,7 +111,7 @@ class Trial:
             # In train mode, since not every simulator averages BatchNorm's statistics.
             test_loss = torch.nn.functional.cross_entropy(model.train()(x), y).item()
         figures = {"marks": self.marks, "megabytes": megabytes, "test_loss": test_loss}
-        print("FIGURES", json.dumps(figures), flush=True)
+        os.write(1, f"FIGURES {json.dumps(figures)}\n".encode())  # One write, so ranks cannot mix.
 
 
 def scaled(images):
