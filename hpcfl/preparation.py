@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hpcfl.algorithms.base import Algorithm
 from hpcfl.clock import Clock
 from hpcfl.config.assembly import Assembly
 from hpcfl.data.inputs import Inputs
@@ -15,6 +16,7 @@ from hpcfl.data.store import Store
 from hpcfl.engine.federation import Federation
 from hpcfl.engine.feed import Feed
 from hpcfl.engine.hardware import Hardware, choose_stack_size
+from hpcfl.engine.parts import overrides
 from hpcfl.engine.rounds import Workshop
 from hpcfl.engine.stacking.runner import StackedRunner, make_runner
 from hpcfl.errors import InputError
@@ -96,7 +98,12 @@ def federate(
         largest, batch = int(train.sizes.max()), config.client.batch_size
         samples = largest if batch == "full" else min(batch, largest)
         values = parameters + samples * (math.prod(network.inputs.shape) + runner.activations)
-        stack_size = world.first(lambda: choose_stack_size(values, cohort, world.size, hardware))
+        if overrides(assembly.parts.algorithm, Algorithm, "loss"):
+            values *= 3  # A penalty on the gradient keeps the backward pass in memory too.
+        equal = bool(config.client.steps) or largest <= 1.25 * train.sizes.mean()
+        stack_size = world.first(
+            lambda: choose_stack_size(values, cohort, world.size, equal, hardware)
+        )
     if config.engine.stack_size == "auto":
         assembly = assembly.with_engine(config.engine.model_copy(update={"stack_size": stack_size}))
 

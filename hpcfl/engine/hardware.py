@@ -87,15 +87,18 @@ def occupy(options: EngineOptions, world: World) -> Iterator[Hardware]:
         yield Hardware(device, dtype, low_precision, options.cuda_graphs and device.type == "cuda")
 
 
-def choose_stack_size(values: int, cohort: int, ranks: int, hardware: Hardware) -> int:
-    """`values`: how many numbers a client's weights and one batch's activations come to."""
+def choose_stack_size(values: int, cohort: int, ranks: int, equal: bool, hardware: Hardware) -> int:
+    """`values`: how many numbers a client's weights and one batch's activations come to.
+
+    Unless the clients have `equal` work, each rank needs several stacks for the loads to balance.
+    """
     if hardware.device.type == "cuda":
         # Gradients, optimiser state and second derivatives take several times as much again.
         budget = torch.cuda.mem_get_info(hardware.device)[0] // 16
     else:
         budget = 48 << 20  # Beyond about this, a larger stack is no faster.
     most = max(1, min(budget // (values * hardware.dtype.itemsize), 256))
-    stacks = ranks * math.ceil(cohort / (most * ranks))
+    stacks = ranks * max(math.ceil(cohort / (most * ranks)), 1 if equal or ranks == 1 else 4)
     return math.ceil(cohort / stacks)
 
 

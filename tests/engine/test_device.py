@@ -145,3 +145,12 @@ def test_running_out_of_memory_names_the_stack_size(tmp_path, monkeypatch):
     monkeypatch.setattr(Stack, "train", exhaust)
     with pytest.raises(hpcfl.HpcflError, match=r"engine\.stack_size"):
         small.run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("values", "ranks", "equal", "expected"),
+    [(1000, 2, True, 20), (1000, 2, False, 5), (1000, 1, False, 40), (10**8, 2, True, 1)],
+)
+def test_auto_gives_each_rank_one_stack_or_several_to_balance(values, ranks, equal, expected):
+    cpu = hardware.Hardware(torch.device("cpu"), torch.float32)
+    assert hardware.choose_stack_size(values, 40, ranks, equal, cpu) == expected
