@@ -21,7 +21,7 @@ from hpcfl.cluster.launch import mpiexec
 
 # A rank's program. It notes the peak resident memory after every round.
 RANK = """
-import json, os, resource, sys
+import json, os, sys
 import hpcfl
 from hpcfl.engine.federation import Federation
 
@@ -29,7 +29,8 @@ peaks, run_round = [], Federation.run_round
 
 def noting(*arguments):
     metrics = run_round(*arguments)
-    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    with open("/proc/self/status") as status:  # ru_maxrss would include the parent's peak.
+        peaks.append(int(status.read().split("VmHWM:")[1].split()[0]) / 1024)
     return metrics
 
 Federation.run_round = noting
