@@ -21,7 +21,7 @@ from hpcfl.config.sameness import (
 )
 from hpcfl.data.store import Store
 from hpcfl.engine.hardware import Hardware, occupy, resolve
-from hpcfl.errors import DivergedError, HpcflError, InputError, StoppedError, explain, print_error
+from hpcfl.errors import DivergedError, HpcflError, StoppedError, explain, print_error
 from hpcfl.files import file_digest, write_whole
 from hpcfl.models.network import Network
 from hpcfl.models.pretrained import fetch
@@ -122,11 +122,8 @@ def _set_up(
 def _check_candidates(assembly: Assembly, clients: int) -> None:
     """The sampler would notice only in round 1, when the folder is tied to this config."""
     sampler, cohort = assembly.parts.sampler, assembly.config.server.cohort_size(clients)
-    if isinstance(sampler, PowerOfChoice) and (sampler.candidates or cohort) < cohort:
-        raise InputError(
-            f"server.sampler.candidates: must be at least the cohort's {cohort}, "
-            f"got {sampler.candidates}"
-        )
+    if isinstance(sampler, PowerOfChoice):
+        sampler.candidates_for(cohort)  # Raises if there are too few.
 
 
 class Experiment:

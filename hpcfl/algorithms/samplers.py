@@ -53,13 +53,17 @@ class PowerOfChoice(BySize):
     candidates: Count | None = None  # By default twice the cohort.
     remembers: ClassVar = ("train_loss",)
 
-    def choose(self, population: Population, count: int) -> np.ndarray:
+    def candidates_for(self, count: int) -> int:
         wanted = self.candidates or 2 * count
         if wanted < count:
             raise InputError(
                 f"server.sampler.candidates: must be at least the cohort's {count}, got {wanted}"
             )
-        candidates = super().choose(population, min(wanted, len(population.sizes)))
+        return wanted
+
+    def choose(self, population: Population, count: int) -> np.ndarray:
+        wanted = min(self.candidates_for(count), len(population.sizes))
+        candidates = super().choose(population, wanted)
         losses = np.nan_to_num(population.last["train_loss"][candidates], nan=np.inf)
         return candidates[np.argsort(-losses, kind="stable")[:count]]
 
