@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from hpcfl.config.layers import apply, read
+from hpcfl.config.overrides import apply, read
 
 ROUNDS = 500
 GRID = {

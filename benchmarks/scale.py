@@ -128,9 +128,9 @@ def efficiency(folder: Path) -> None:
 
 def project(seconds_for_fifty: float) -> None:
     """Each rank keeps 50 clients. Collectives: recursive halving and doubling (Rabenseifner)."""
-    from hpcfl.algorithms.samplers import Sampler
     from hpcfl.engine.cohorts import Cohorts, place
     from hpcfl.engine.options import ClientOptions, ServerOptions
+    from hpcfl.parts.samplers import Sampler
 
     latency, bandwidth, parameters, sizes = 2e-6, 12.5e9, 62_006, np.full(1_000_000, 50)
     print("Projected, not measured: 50 clients a rank, 2 us latency, 12.5 GB/s")

@@ -8,42 +8,42 @@ from typing import TYPE_CHECKING, Any
 
 _HOMES = {
     "api": ("run", "finetune", "sweep", "load"),
-    "cluster.sweeps": ("Sweep",),
+    "sweeps.sweep": ("Sweep",),
     "runs.run": ("Run",),
     "errors": ("HpcflError", "InputError", "DivergedError", "StoppedError"),
-    "algorithms.base": ("Algorithm",),
-    "algorithms.vector": ("Vector",),
-    "algorithms.views": ("Setup", "Batch", "Stack", "Server"),
-    "algorithms.tasks": ("Task",),
-    "algorithms.samplers": ("Sampler", "Population"),
-    "algorithms.transforms": ("Transform", "Payload"),
-    "algorithms.aggregators": ("Aggregator",),
+    "parts.algorithm": ("Algorithm",),
+    "parts.vector": ("Vector",),
+    "parts.views": ("Setup", "Batch", "Stack", "Server"),
+    "parts.tasks": ("Task",),
+    "parts.samplers": ("Sampler", "Population"),
+    "parts.transforms": ("Transform", "Payload"),
+    "parts.aggregators": ("Aggregator",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 if TYPE_CHECKING:
-    from hpcfl.algorithms.aggregators import Aggregator as Aggregator
-    from hpcfl.algorithms.base import Algorithm as Algorithm
-    from hpcfl.algorithms.samplers import Population as Population
-    from hpcfl.algorithms.samplers import Sampler as Sampler
-    from hpcfl.algorithms.tasks import Task as Task
-    from hpcfl.algorithms.transforms import Payload as Payload
-    from hpcfl.algorithms.transforms import Transform as Transform
-    from hpcfl.algorithms.vector import Vector as Vector
-    from hpcfl.algorithms.views import Batch as Batch
-    from hpcfl.algorithms.views import Server as Server
-    from hpcfl.algorithms.views import Setup as Setup
-    from hpcfl.algorithms.views import Stack as Stack
     from hpcfl.api import finetune as finetune
     from hpcfl.api import load as load
     from hpcfl.api import run as run
     from hpcfl.api import sweep as sweep
-    from hpcfl.cluster.sweeps import Sweep as Sweep
     from hpcfl.errors import DivergedError as DivergedError
     from hpcfl.errors import HpcflError as HpcflError
     from hpcfl.errors import InputError as InputError
     from hpcfl.errors import StoppedError as StoppedError
+    from hpcfl.parts.aggregators import Aggregator as Aggregator
+    from hpcfl.parts.algorithm import Algorithm as Algorithm
+    from hpcfl.parts.samplers import Population as Population
+    from hpcfl.parts.samplers import Sampler as Sampler
+    from hpcfl.parts.tasks import Task as Task
+    from hpcfl.parts.transforms import Payload as Payload
+    from hpcfl.parts.transforms import Transform as Transform
+    from hpcfl.parts.vector import Vector as Vector
+    from hpcfl.parts.views import Batch as Batch
+    from hpcfl.parts.views import Server as Server
+    from hpcfl.parts.views import Setup as Setup
+    from hpcfl.parts.views import Stack as Stack
     from hpcfl.runs.run import Run as Run
+    from hpcfl.sweeps.sweep import Sweep as Sweep
 
 
 def __getattr__(name: str) -> Any:

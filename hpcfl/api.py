@@ -7,10 +7,8 @@ from typing import Any
 
 import cloudpickle
 
-from hpcfl.cluster.grid import Design
 from hpcfl.cluster.launch import Order, check_ranks, launch, local_launcher
-from hpcfl.cluster.sweeps import Sweep
-from hpcfl.config.layers import Origin, gather, split_origin
+from hpcfl.config.overrides import Origin, gather, split_origin
 from hpcfl.config.request import Request, make_request
 from hpcfl.errors import InputError
 from hpcfl.mpi.faults import guard
@@ -18,7 +16,9 @@ from hpcfl.mpi.launcher import launched_ranks
 from hpcfl.mpi.startup import connect
 from hpcfl.runs.handover import handover
 from hpcfl.runs.run import Run, open_run
-from hpcfl.runs.signals import StopSignals
+from hpcfl.signals import StopSignals
+from hpcfl.sweeps.grid import Design
+from hpcfl.sweeps.sweep import Sweep
 
 Folder = str | os.PathLike[str]
 
@@ -124,7 +124,7 @@ def sweep(
     design = Design(*split_origin(config, *overrides), options, table, linked)
     points, result = design.points([only] if isinstance(only, str) else only), Sweep(out)
 
-    from hpcfl.cluster.sweeping import Sweeping
+    from hpcfl.sweeps.start import Sweeping
 
     slurm = design.slurm if cluster == "slurm" else None
     sweeping = Sweeping(points, result.path, ranks, slurm, force)
@@ -155,7 +155,7 @@ def _start(make: Callable[[], Request], ranks: int | None) -> Run:
         world = connect()
         with guard(world):  # One node may lack a file that the others have.
             request = make()
-            from hpcfl.experiment import perform
+            from hpcfl.experiment.perform import perform
 
             world.wait()
         return perform(request, signals)

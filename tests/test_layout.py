@@ -4,8 +4,8 @@ from pathlib import Path
 import hpcfl
 
 PACKAGE = Path(hpcfl.__file__).parent
-LAYERS = """cli api cluster report experiment pretraining preparation config runs transfer engine
-algorithms models data mpi parts options files keys clock errors""".split()  # noqa: SIM905
+LAYERS = """cli api sweeps cluster report experiment runs config engine stacking
+algorithms parts models data mpi options signals files keys clock errors""".split()  # noqa: SIM905
 
 
 def imports():

@@ -21,17 +21,17 @@ from formats.samples import SEEDS, SWEEP
 import hpcfl
 import hpcfl.report
 from hpcfl.algorithms import ALGORITHMS
-from hpcfl.algorithms.aggregators import AGGREGATORS
-from hpcfl.algorithms.samplers import SAMPLERS
-from hpcfl.algorithms.tasks import TASKS
-from hpcfl.algorithms.transforms import TRANSFORMS
 from hpcfl.cli import app
 from hpcfl.cluster.slurm import SlurmOptions
-from hpcfl.cluster.status import STATES
 from hpcfl.config.schema import Config
 from hpcfl.data.names import NAMED_SETS
 from hpcfl.models import MODELS
 from hpcfl.options import Options
+from hpcfl.parts.aggregators import AGGREGATORS
+from hpcfl.parts.samplers import SAMPLERS
+from hpcfl.parts.tasks import TASKS
+from hpcfl.parts.transforms import TRANSFORMS
+from hpcfl.sweeps.status import STATES
 
 TESTS, PACKAGE = Path(__file__).parent, Path(hpcfl.__file__).parent
 OPERATORS = [f"__{r}{name}__" for name in ("add", "sub", "mul", "truediv") for r in ("", "r")]

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import hpcfl
 from hpcfl.cli import app
-from hpcfl.cluster.grid import Design
 from hpcfl.config.assembly import assemble
+from hpcfl.sweeps.grid import Design
 
 ROOT = Path(__file__).parents[1]
 DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]

@@ -1,13 +1,18 @@
-"""The methods, and the other replaceable parts of a round. No MPI, device or loop is in here."""
+"""The built-in methods, one in each file. They use only what users can use."""
 
-from hpcfl.algorithms.base import Algorithm
+import importlib
+import sys
+
+from hpcfl import Algorithm
+from hpcfl.algorithms.alone import Alone
+from hpcfl.algorithms.fedbn import FedBN
 from hpcfl.algorithms.fedgtst import FedGTST
 from hpcfl.algorithms.fediir import FedIIR
 from hpcfl.algorithms.fednova import FedNova
+from hpcfl.algorithms.fedper import FedPer
 from hpcfl.algorithms.fedprox import FedProx
 from hpcfl.algorithms.fedsam import FedSAM
 from hpcfl.algorithms.fedsr import FedSR
-from hpcfl.algorithms.personal import Alone, FedBN, FedPer
 from hpcfl.algorithms.scaffold import Scaffold
 
 ALGORITHMS = {
@@ -23,3 +28,9 @@ ALGORITHMS = {
     "fedbn": FedBN,
     "alone": Alone,
 }
+
+
+# Users' files that began as a copy of a method or a part in hpcfl 0.1.0 import these modules.
+sys.modules[f"{__name__}.base"] = importlib.import_module("hpcfl.parts.algorithm")
+for _name in ("vector", "views", "tasks", "samplers", "transforms", "aggregators"):
+    sys.modules[f"{__name__}.{_name}"] = importlib.import_module(f"hpcfl.parts.{_name}")

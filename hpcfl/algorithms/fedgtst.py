@@ -5,10 +5,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.views import Batch, Server, Setup, Stack, State
-from hpcfl.errors import InputError
+from hpcfl import Algorithm, Batch, InputError, Server, Setup, Stack
 from hpcfl.options import NonNegative, Share
+from hpcfl.parts.views import State
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.views import Batch, Server, Setup, Stack, State
-from hpcfl.errors import InputError
+from hpcfl import Algorithm, Batch, InputError, Server, Setup, Stack
 from hpcfl.options import BelowOne, NonNegative
+from hpcfl.parts.views import State
 
 
 @dataclass(frozen=True)

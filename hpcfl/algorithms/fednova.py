@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.views import Server, Setup, Stack
-from hpcfl.errors import InputError
+from hpcfl import Algorithm, InputError, Server, Setup, Stack
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.vector import Vector
-from hpcfl.algorithms.views import Batch, Stack
+from hpcfl import Algorithm, Batch, Stack, Vector
 from hpcfl.options import NonNegative
 
 

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.views import Batch, Setup, Stack
-from hpcfl.errors import InputError
+from hpcfl import Algorithm, Batch, InputError, Setup, Stack
 from hpcfl.options import NonNegative
 
 

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.vector import Vector
-from hpcfl.algorithms.views import Batch, Server, Setup, Stack, State
-from hpcfl.errors import InputError
+from hpcfl import Algorithm, Batch, InputError, Server, Setup, Stack, Vector
+from hpcfl.parts.views import State
 
 
 @dataclass(frozen=True)

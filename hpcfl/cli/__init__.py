@@ -9,7 +9,7 @@ import typer
 from hpcfl.cli import cluster, data, report, runs
 from hpcfl.errors import explain, print_error
 from hpcfl.mpi.launcher import launched_rank
-from hpcfl.runs.signals import ignore_stop_signals
+from hpcfl.signals import ignore_stop_signals
 
 _HEAD_START = 2.0
 """Seconds for rank 0 to speak in: once any rank exits, a launcher may kill the others."""

@@ -79,9 +79,9 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
 ) -> None:
     """Show the state, round and time left of a run or a sweep's runs, and why any failed."""
-    from hpcfl.cluster.status import survey_run
     from hpcfl.files import strict_json
     from hpcfl.runs.run import open_run
+    from hpcfl.sweeps.status import survey_run
 
     single = (folder / "run.json").exists()
     rows = [survey_run(open_run(folder))] if single else hpcfl.Sweep(folder).status()
@@ -141,7 +141,7 @@ def _list(rows: list[dict[str, Any]]) -> None:
 
 def _summarise(rows: list[dict[str, Any]]) -> None:
     """Runs that ended for the same cause are named together."""
-    from hpcfl.cluster.status import STATES
+    from hpcfl.sweeps.status import STATES
 
     states = {row["folder"]: row["state"] for row in rows}
     causes: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)

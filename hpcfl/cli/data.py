@@ -59,7 +59,7 @@ def show(
 
 def _assemble(arguments: list[str]) -> "Assembly":
     from hpcfl.config.assembly import assemble
-    from hpcfl.config.layers import gather, split_origin
+    from hpcfl.config.overrides import gather, split_origin
     from hpcfl.data.notices import tell
 
     settings = gather(*split_origin(*arguments))

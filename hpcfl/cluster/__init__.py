@@ -1,1 +1,1 @@
-"""Starting ranks and jobs."""
+"""Starting ranks, talking to SLURM, and checking that both work."""

@@ -16,7 +16,7 @@ from pathlib import Path
 from hpcfl import errors
 from hpcfl.errors import STOPPED, HpcflError, InputError, StoppedError
 from hpcfl.files import home
-from hpcfl.runs.signals import StopSignals
+from hpcfl.signals import StopSignals
 
 # Set in the environment, since each MPI rejects the other's flags.
 _LAUNCHER_SETTINGS = {

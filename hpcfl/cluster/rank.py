@@ -13,7 +13,7 @@ from hpcfl.files import write_whole
 from hpcfl.mpi.faults import guard
 from hpcfl.mpi.launcher import launched_rank
 from hpcfl.mpi.startup import connect
-from hpcfl.runs.signals import StopSignals, ignore_stop_signals
+from hpcfl.signals import StopSignals, ignore_stop_signals
 
 
 def main(folder: Path) -> None:
@@ -33,8 +33,8 @@ def main(folder: Path) -> None:
             world = connect()
             count(b"")
             with guard(world, hand_back):
-                from hpcfl.cluster.snapshot import unpack
-                from hpcfl.experiment import perform
+                from hpcfl.experiment.perform import perform
+                from hpcfl.sweeps.snapshot import unpack
 
                 orders: list[Order] = pickle.loads((folder / "orders").read_bytes())
                 world.wait()

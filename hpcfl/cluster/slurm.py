@@ -15,13 +15,13 @@ from pydantic import ConfigDict, Field
 from submitit.core.utils import FailedJobError
 
 from hpcfl.cluster import scheduler
-from hpcfl.cluster.batch import Step
-from hpcfl.cluster.job import Job
 from hpcfl.cluster.launch import environment
-from hpcfl.cluster.ledger import Ledger
 from hpcfl.errors import InputError
 from hpcfl.files import home
 from hpcfl.options import Count, Options, Whole, validate
+from hpcfl.runs.ledger import Ledger
+from hpcfl.sweeps.queue import Step
+from hpcfl.sweeps.slurm_job import Job
 
 _OURS = ("array", "signal", "ntasks", "ntasks_per_node", "output", "error", "wrap", "wait")
 _VARIABLES = {

@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from hpcfl.algorithms import ALGORITHMS
-from hpcfl.algorithms.aggregators import AGGREGATORS, Aggregator
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.samplers import SAMPLERS, Sampler
-from hpcfl.algorithms.tasks import TASKS, Task
-from hpcfl.algorithms.transforms import TRANSFORMS, Transform
-from hpcfl.config.layers import Settings, apply, leaves
+from hpcfl.config.arguments import check_options, savable
+from hpcfl.config.overrides import Settings, apply, leaves
 from hpcfl.config.schema import Config
+from hpcfl.config.user_code import create, find
 from hpcfl.data.prepare import check_classes, check_targets, prepare
 from hpcfl.engine.hardware import EngineOptions
-from hpcfl.engine.parts import Parts
 from hpcfl.errors import InputError
 from hpcfl.models import MODELS
 from hpcfl.options import Choice, validate
-from hpcfl.parts import check_options, create, find, savable
+from hpcfl.parts import Parts
+from hpcfl.parts.aggregators import AGGREGATORS, Aggregator
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.samplers import SAMPLERS, Sampler
+from hpcfl.parts.tasks import TASKS, Task
+from hpcfl.parts.transforms import TRANSFORMS, Transform
 
 BUILT_IN: tuple[Mapping[str, Any], ...] = (
     MODELS,

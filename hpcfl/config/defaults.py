@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hpcfl.algorithms import ALGORITHMS
-from hpcfl.algorithms.aggregators import AGGREGATORS
-from hpcfl.algorithms.samplers import SAMPLERS
-from hpcfl.algorithms.tasks import TASKS
-from hpcfl.algorithms.transforms import TRANSFORMS
-from hpcfl.config.layers import Settings
+from hpcfl.config.arguments import savable
+from hpcfl.config.overrides import Settings
 from hpcfl.config.schema import Config
 from hpcfl.models import MODELS
 from hpcfl.options import validate
-from hpcfl.parts import savable
+from hpcfl.parts.aggregators import AGGREGATORS
+from hpcfl.parts.samplers import SAMPLERS
+from hpcfl.parts.tasks import TASKS
+from hpcfl.parts.transforms import TRANSFORMS
 
 
 def with_defaults(saved: Mapping[str, Any]) -> Settings:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hpcfl.config.arguments import savable
 from hpcfl.config.fingerprint import fingerprint
-from hpcfl.config.layers import NAMED_TABLES, Settings, apply, data_tables, leaves
+from hpcfl.config.overrides import NAMED_TABLES, Settings, apply, data_tables, leaves
+from hpcfl.config.user_code import OBJECT_PREFIX
 from hpcfl.errors import InputError
-from hpcfl.parts import OBJECT_PREFIX, savable
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,18 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from hpcfl.algorithms.criteria import LossOptions
 from hpcfl.data.inputs import InputOptions
 from hpcfl.data.options import DataOptions
 from hpcfl.data.partitions import PartitionOptions
 from hpcfl.engine.hardware import EngineOptions
 from hpcfl.engine.options import ClientOptions, ServerOptions
-from hpcfl.engine.selection import EvaluateOptions
+from hpcfl.experiment.early_stopping import EvaluateOptions
+from hpcfl.experiment.finetuning import FinetuneOptions
 from hpcfl.models.network import ModelOptions
 from hpcfl.options import Choice, Options, Whole
+from hpcfl.parts.criteria import LossOptions
 from hpcfl.runs.checkpoints import CheckpointOptions
 from hpcfl.runs.tensorboard import TensorboardOptions
-from hpcfl.transfer.finetune import FinetuneOptions
 
 
 class AlgorithmChoice(Choice):

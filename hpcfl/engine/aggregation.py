@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.aggregators import Aggregator
-from hpcfl.algorithms.vector import Vector
-from hpcfl.engine.parts import expect
 from hpcfl.engine.rounds import Round
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
+from hpcfl.parts.aggregators import Aggregator
+from hpcfl.parts.checks import expect
+from hpcfl.parts.vector import Vector
 
 _BLOCK = 4096
 """A rule always sees the same blocks of coordinates, so the ranks cannot change its low bits."""

@@ -1,4 +1,4 @@
-"""What the clients of a stack are, hold and send. `algorithms.views` documents it."""
+"""What the clients of a stack are, hold and send. `parts.views` documents it."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.vector import Vector, copied
-from hpcfl.algorithms.views import Value
 from hpcfl.engine import outer
+from hpcfl.engine.exchange.sums import Tally
 from hpcfl.engine.feed import step_counts
-from hpcfl.engine.nesting import flatten, unflatten
+from hpcfl.engine.named_tensors import flatten, unflatten
 from hpcfl.engine.options import nearest
-from hpcfl.engine.parts import expect, shape_of
 from hpcfl.engine.rounds import Round, Workshop
-from hpcfl.engine.tally import Tally
 from hpcfl.errors import HpcflError
 from hpcfl.keys import generator, key
 from hpcfl.models.seeding import seeded
+from hpcfl.parts.checks import expect, shape_of
+from hpcfl.parts.vector import Vector, copied
+from hpcfl.parts.views import Value
 
 
 class Own(SimpleNamespace):

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hpcfl.algorithms.samplers import Population, Sampler
 from hpcfl.engine.feed import batch_sizes, step_counts
 from hpcfl.engine.options import ClientOptions, ServerOptions
 from hpcfl.errors import HpcflError
 from hpcfl.keys import generator
+from hpcfl.parts.samplers import Population, Sampler
 
 
 class Cohorts:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.tasks import Samples, Task
 from hpcfl.engine.feed import Feed
-from hpcfl.engine.parts import sample_losses, shape_of
 from hpcfl.errors import HpcflError
 from hpcfl.models.network import Network, row_major
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
+from hpcfl.parts.checks import sample_losses, shape_of
+from hpcfl.parts.tasks import Samples, Task
 
 T = TypeVar("T")
 Sums = dict[str, np.ndarray]

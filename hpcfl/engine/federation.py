@@ -8,27 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.aggregators import Aggregator
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.server_optimizers import server_step
-from hpcfl.algorithms.vector import Vector, copied
 from hpcfl.clock import Clock
 from hpcfl.engine.aggregation import aggregate
-from hpcfl.engine.client_states import ClientStates
 from hpcfl.engine.cohorts import Cohorts, place
-from hpcfl.engine.combining import Combined, Combiner
-from hpcfl.engine.nesting import flatten, settle, unflatten
+from hpcfl.engine.exchange.allreduce import Combined, Combiner
+from hpcfl.engine.exchange.client_states import ClientStates
+from hpcfl.engine.exchange.sums import NotRepresentable, Tally, require_finite
+from hpcfl.engine.named_tensors import flatten, settle, unflatten
 from hpcfl.engine.options import ServerOptions
-from hpcfl.engine.parts import expect, overrides, shape_of
 from hpcfl.engine.rounds import Round, Workshop
 from hpcfl.engine.server import Server
+from hpcfl.engine.server_optimizer import server_step
 from hpcfl.engine.stack import Stack
 from hpcfl.engine.start import start
-from hpcfl.engine.tally import NotRepresentable, Tally, require_finite
 from hpcfl.errors import DivergedError, HpcflError
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
+from hpcfl.parts.aggregators import Aggregator
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.checks import expect, overrides, shape_of
+from hpcfl.parts.vector import Vector, copied
 
 
 class Federation:

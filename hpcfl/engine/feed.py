@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.views import Batch
 from hpcfl.clock import Clock
 from hpcfl.data.inputs import Inputs
 from hpcfl.data.store import Split
 from hpcfl.engine.hardware import Hardware
 from hpcfl.engine.options import ClientOptions
 from hpcfl.keys import generator
+from hpcfl.parts.views import Batch
 
 
 def step_counts(sizes: np.ndarray, options: ClientOptions) -> np.ndarray:

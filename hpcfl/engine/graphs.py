@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from hpcfl.algorithms.views import Batch
+from hpcfl.parts.views import Batch
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from hpcfl.algorithms.server_optimizers import ServerOptimizerOptions
+from hpcfl.engine.server_optimizer import ServerOptimizerOptions
 from hpcfl.options import (
     Auto,
     BelowOne,

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.vector import Vector
 from hpcfl.engine.optimizers import Optimizer
-from hpcfl.engine.stacking.products import affine
+from hpcfl.parts.vector import Vector
+from hpcfl.stacking.kernels.products import affine
 
 
 class InPlace:

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from hpcfl.algorithms.criteria import LossOptions
-from hpcfl.algorithms.vector import Vector
 from hpcfl.engine.feed import Feed
 from hpcfl.engine.hardware import Hardware
 from hpcfl.engine.options import ClientOptions
-from hpcfl.engine.parts import Parts
-from hpcfl.engine.stacking.call import Runner
 from hpcfl.models.network import Network
+from hpcfl.parts import Parts
+from hpcfl.parts.criteria import LossOptions
+from hpcfl.parts.vector import Vector
+from hpcfl.stacking.call import Runner
 
 
 @dataclass(frozen=True)

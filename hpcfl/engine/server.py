@@ -1,15 +1,15 @@
-"""The server's side of a round, as a method sees it. `algorithms.views` documents it."""
+"""The server's side of a round, as a method sees it. `parts.views` documents it."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
 
 from torch import Tensor
 
-from hpcfl.algorithms.vector import Vector
-from hpcfl.algorithms.views import Value
 from hpcfl.engine.hardware import Hardware
-from hpcfl.engine.nesting import settle
+from hpcfl.engine.named_tensors import settle
 from hpcfl.errors import HpcflError
+from hpcfl.parts.vector import Vector
+from hpcfl.parts.views import Value
 
 _TAKEN = ("round", "seconds", "clients", "bytes_up", "bytes_down")
 

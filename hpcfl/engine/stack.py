@@ -1,4 +1,4 @@
-"""The model on a stack, and the one training loop. `algorithms.views` documents them."""
+"""The model on a stack, and the one training loop. `parts.views` documents them."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcfl.algorithms.base import Algorithm
-from hpcfl.algorithms.criteria import adjust
-from hpcfl.algorithms.vector import Vector, copied
-from hpcfl.algorithms.views import Batch
 from hpcfl.engine import outer
 from hpcfl.engine.clients import Clients
+from hpcfl.engine.exchange.sums import Tally
 from hpcfl.engine.feed import Schedule
 from hpcfl.engine.graphs import Replay
 from hpcfl.engine.optimizers import Optimizer
-from hpcfl.engine.parts import expect, overrides, sample_losses, shape_of
 from hpcfl.engine.rounds import Round, Workshop
-from hpcfl.engine.stacking.call import Call
-from hpcfl.engine.stacking.products import affine
-from hpcfl.engine.tally import Tally
 from hpcfl.errors import HpcflError
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.checks import expect, overrides, sample_losses, shape_of
+from hpcfl.parts.criteria import adjust
+from hpcfl.parts.vector import Vector, copied
+from hpcfl.parts.views import Batch
+from hpcfl.stacking.call import Call
+from hpcfl.stacking.kernels.products import affine
 
 
 class Stack(Clients):

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from hpcfl.algorithms.transforms import Payload
-from hpcfl.algorithms.vector import Vector, copied
-from hpcfl.algorithms.views import Setup
-from hpcfl.engine.nesting import flatten, settle
+from hpcfl.engine.named_tensors import flatten, settle
 from hpcfl.engine.rounds import Workshop
 from hpcfl.errors import InputError
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
+from hpcfl.parts.transforms import Payload
+from hpcfl.parts.vector import Vector, copied
+from hpcfl.parts.views import Setup
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcfl.config.layers import apply, leaves
+from hpcfl.config.overrides import apply, leaves
 from hpcfl.errors import InputError
 from hpcfl.runs.run import Run
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hpcfl.config.layers import FREE_TABLES, NAMED_TABLES, leaves
+from hpcfl.config.overrides import FREE_TABLES, NAMED_TABLES, leaves
 from hpcfl.report.records import Record, is_number
 
 METHOD = ("arm", "algorithm.name")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hpcfl.config.user_code import file_of
 from hpcfl.errors import InputError
 from hpcfl.files import file_digest, write_whole
-from hpcfl.parts import file_of
 from hpcfl.runs.run import Run
 
 

@@ -67,8 +67,9 @@ class Run:
 
         A model from a Python file is built by running the copy of that file in the run folder.
         """
+        from hpcfl.config.arguments import check_options
+        from hpcfl.config.user_code import find
         from hpcfl.models import MODELS
-        from hpcfl.parts import check_options, find
         from hpcfl.runs.code import kept_name
 
         table, facts, weights = self.config["model"], self.record["model"], self.weights()

@@ -9,8 +9,8 @@ from pathlib import Path
 from torch import nn
 
 import hpcfl
-from hpcfl.algorithms.samplers import PowerOfChoice
 from hpcfl.mpi.startup import connect
+from hpcfl.parts.samplers import PowerOfChoice
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from hpcfl.cluster.grid import Design
-from hpcfl.config.layers import leaves
+from hpcfl.config.overrides import leaves
 from hpcfl.errors import InputError
+from hpcfl.sweeps.grid import Design
 
 
 def runs(*overrides, origin=None, linked=(), only=(), **table):

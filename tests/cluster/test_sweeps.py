@@ -13,11 +13,12 @@ import pytest
 from cluster.scenes import FAULTY, STATEFUL, contents, is_alive, outcome, started
 
 import hpcfl
-from hpcfl.cluster import scheduler, snapshot
-from hpcfl.cluster.batch import Batch, Step
-from hpcfl.cluster.job import Job
+from hpcfl.cluster import scheduler
 from hpcfl.cluster.launch import Order
-from hpcfl.cluster.ledger import failure_in
+from hpcfl.runs.ledger import failure_in
+from hpcfl.sweeps import snapshot
+from hpcfl.sweeps.queue import Batch, Step
+from hpcfl.sweeps.slurm_job import Job
 
 
 def listed(folder):

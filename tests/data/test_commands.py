@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import hpcfl
 from hpcfl.cli import app
 from hpcfl.config.assembly import assemble
-from hpcfl.config.layers import gather
+from hpcfl.config.overrides import gather
 from hpcfl.config.request import make_request
 from hpcfl.data.store import Store
 

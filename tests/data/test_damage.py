@@ -11,7 +11,7 @@ import pytest
 import scipy.io
 from data.stores import idx, noise, npz, picture, refusal, tar, write
 
-from hpcfl.config.layers import read
+from hpcfl.config.overrides import read
 from hpcfl.data.build import Builder
 from hpcfl.data.options import DataOptions, Reading
 from hpcfl.data.readers import find_reader

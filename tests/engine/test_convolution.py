@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hpcfl.algorithms.vector import Vector, copied
-from hpcfl.engine.stacking.convolution import Convolution, convolve
-from hpcfl.engine.stacking.products import affine
+from hpcfl.parts.vector import Vector, copied
+from hpcfl.stacking.kernels.convolution import Convolution, convolve
+from hpcfl.stacking.kernels.products import affine
 
 
 def three_orders(function, *inputs):
@@ -20,12 +20,12 @@ def three_orders(function, *inputs):
 @pytest.mark.parametrize(
     ("channels", "sides", "kernel", "stride", "padding", "dilation"),
     [
-        (1, (8, 10), 5, 1, (0, 0), 1),  # On phases throughout.
+        (1, (8, 10), 5, 1, (0, 0), 1),  # Space-to-depth throughout.
         (3, (8, 6), 3, 1, (1, 1), 1),
         (3, (6, 6), 5, 1, (2, 1), 1),
         (2, (8, 8), 7, 1, (4, 2), 1),
-        (6, (6, 8), 5, 1, (2, 2), 1),  # Only the input gradient is on phases.
-        (3, (7, 8), 3, 1, (1, 1), 1),  # An odd side: no phases.
+        (6, (6, 8), 5, 1, (2, 2), 1),  # Only the input gradient is packed.
+        (3, (7, 8), 3, 1, (1, 1), 1),  # An odd side: no packing.
         (3, (9, 9), 3, 2, (1, 0), 2),
         (8, (1, 1), 3, 1, (1, 1), 1),  # Only the centre tap meets the image.
         (8, (2, 2), 3, 2, (1, 1), 1),
@@ -49,7 +49,7 @@ def test_convolution_equals_torchs_to_the_second_derivative(
 @pytest.mark.parametrize(
     ("samples", "channels", "sides", "kernel", "padding"),
     [
-        (2, 1, (8, 10), 5, (0, 0)),  # The pool picks among phases.
+        (2, 1, (8, 10), 5, (0, 0)),  # The pool picks among packed corners.
         (2, 3, (8, 6), 3, (1, 1)),
         (1, 4, (6, 6), 5, (0, 0)),  # A single output pixel.
         (2, 6, (8, 8), 5, (2, 2)),  # The pool is a step of its own.

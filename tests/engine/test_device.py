@@ -8,16 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import hpcfl
-from hpcfl import preparation
 from hpcfl.algorithms import ALGORITHMS
 from hpcfl.clock import Clock
 from hpcfl.config.assembly import assemble
-from hpcfl.config.layers import gather
+from hpcfl.config.overrides import gather
 from hpcfl.data.store import Store
-from hpcfl.engine import combining, graphs, hardware
+from hpcfl.engine import graphs, hardware
+from hpcfl.engine.exchange import allreduce
 from hpcfl.engine.stack import Stack
+from hpcfl.experiment import setup
+from hpcfl.experiment.progress import Display
 from hpcfl.mpi.world import World
-from hpcfl.runs.progress import Display
 
 aten = torch.ops.aten
 
@@ -59,9 +60,9 @@ def federation_on_meta(tmp_path, *overrides):
     low = torch.bfloat16 if assembly.config.engine.precision == "bfloat16" else None
     meta, quiet = hardware.Hardware(torch.device("meta"), torch.float32, low), Display(False)
     source = Store(assembly.prepare_stores()["source"])
-    facts = preparation.describe_source(assembly, source)["model"]
-    network = preparation.build_network(assembly, facts, None, meta, quiet)
-    return preparation.federate(assembly, network, source, meta, World(), Clock(), quiet)[1]
+    facts = setup.describe_source(assembly, source)["model"]
+    network = setup.build_network(assembly, facts, None, meta, quiet)
+    return setup.federate(assembly, network, source, meta, World(), Clock(), quiet)[1]
 
 
 @pytest.mark.parametrize(
@@ -74,8 +75,8 @@ def federation_on_meta(tmp_path, *overrides):
     ],
 )
 def test_every_tensor_is_on_the_device_and_steps_read_nothing_back(options, tmp_path, monkeypatch):
-    watch, reads, start = Watch(), [], preparation.Federation
-    monkeypatch.setattr(preparation, "Federation", lambda *parts: watch.over(start, *parts))
+    watch, reads, start = Watch(), [], setup.Federation
+    monkeypatch.setattr(setup, "Federation", lambda *parts: watch.over(start, *parts))
     federation = federation_on_meta(tmp_path, *options.split())
     if "fedavg" not in options:
         federation.shop.feed.hold_on_device()
@@ -92,7 +93,7 @@ def test_every_tensor_is_on_the_device_and_steps_read_nothing_back(options, tmp_
     for name in ("train", "full_gradient"):
         monkeypatch.setattr(Stack, name, counting(getattr(Stack, name)))
     # Meta tensors cannot carry the ranks' flags, and one rank agrees with itself anyway.
-    monkeypatch.setattr(combining, "_agree", lambda flags, totals, *_: (flags, totals))
+    monkeypatch.setattr(allreduce, "_agree", lambda flags, totals, *_: (flags, totals))
     watch.over(federation.run_round, 2)
     assert reads and not any(reads)
     assert watch.reads, "the watch sees the reads between stacks"

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import hpcfl
-from hpcfl import preparation
-from hpcfl.engine.stacking.plain import PlainRunner
+from hpcfl.experiment import setup
+from hpcfl.stacking.plain import PlainRunner
 
 
 class Net(nn.Module):
@@ -113,7 +113,7 @@ def test_a_stack_trains_like_the_plain_module(name, method, tmp_path, monkeypatc
     options = [f"algorithm.name={method}"] + ["algorithm.xi=0.01"] * (method == "fedgtst")
     stacked = weights(tmp_path / "stacked", STACKABLE[name], *options)
     assert "in stacks of up to 3" in capsys.readouterr().out
-    monkeypatch.setattr(preparation, "make_runner", lambda network: PlainRunner(network, "asked"))
+    monkeypatch.setattr(setup, "make_runner", lambda network: PlainRunner(network, "asked"))
     assert small.distance(stacked, weights(tmp_path / "plain", STACKABLE[name], *options)) < 1e-9
 
 

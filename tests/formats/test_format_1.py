@@ -17,14 +17,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from formats.samples import FINISHED, SEEDS, STOPPED, STOPPED_AFTER, SWEEP
+from hpcfl.algorithms.samplers import SAMPLERS
+from hpcfl.algorithms.transforms import TRANSFORMS
 from methods.loop import Loop
 from safetensors.torch import load_file
 from small import distance, files
 
 import hpcfl
 from hpcfl.algorithms import ALGORITHMS
-from hpcfl.algorithms.samplers import SAMPLERS
-from hpcfl.algorithms.transforms import TRANSFORMS
 from hpcfl.data.store import Store
 from hpcfl.models import MODELS
 from hpcfl.models.small import mlp

@@ -4,7 +4,7 @@ import json
 
 import tomli_w
 
-from hpcfl.config.layers import apply, leaves
+from hpcfl.config.overrides import apply, leaves
 
 BASE = {
     "rounds": 3,

@@ -11,9 +11,9 @@ import torch
 
 import hpcfl
 from hpcfl.config.fingerprint import fingerprint
-from hpcfl.config.layers import gather
+from hpcfl.config.overrides import gather
 from hpcfl.config.request import make_request
-from hpcfl.parts import find
+from hpcfl.config.user_code import find
 
 
 def build(shape, classes, width=4):

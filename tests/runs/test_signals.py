@@ -9,7 +9,7 @@ from torch import fx
 import hpcfl
 from hpcfl.data.readers import pickles
 from hpcfl.models import MODELS
-from hpcfl.runs.signals import StopSignals
+from hpcfl.signals import StopSignals
 
 
 def warn(*_):

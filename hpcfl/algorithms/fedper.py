@@ -1,0 +1,18 @@
+"""FedPer (Arivazhagan et al. 2019): each client keeps its head."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hpcfl.errors import InputError
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.views import Setup
+
+
+@dataclass(frozen=True)
+class FedPer(Algorithm):
+    def check(self, setup: Setup) -> None:
+        if not setup.head:
+            raise InputError("it needs a head that trains; end the model with a Linear layer")
+
+    def personal(self, setup: Setup) -> Iterable[str]:
+        return setup.head

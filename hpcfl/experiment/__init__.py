@@ -1,0 +1,1 @@
+"""One run: set-up, pretraining, early stopping and fine-tuning."""

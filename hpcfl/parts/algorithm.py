@@ -1,0 +1,56 @@
+"""FedAvg (McMahan et al., AISTATS 2017), which every other algorithm changes in a few places."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hpcfl.parts.vector import Vector
+from hpcfl.parts.views import Batch, Server, Setup, Stack, State
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """Subclass as a frozen dataclass whose fields are the options. The hooks run in this order."""
+
+    def check(self, setup: Setup) -> None:
+        """Raise `InputError` if the method would be wrong in this set-up."""
+
+    def extra_parameters(self, setup: Setup) -> Mapping[str, Tensor]:
+        """Parameters that train beside the model's and are not exported, without client axis."""
+        return {}
+
+    def personal(self, setup: Setup) -> Iterable[str]:
+        """The names of the parameters and buffers that stay with each client."""
+        return ()
+
+    def shared_state(self, setup: Setup) -> State:
+        """The first values of `shared`."""
+        return {}
+
+    def client_state(self, setup: Setup) -> State:
+        """The first values of a client's `stack.own`. Tensors are given without client axis."""
+        return {}
+
+    def survey(self, stack: Stack) -> None:
+        """A pass over the whole cohort before anyone trains. It runs only if overridden."""
+
+    def after_survey(self, server: Server) -> None:
+        """Use what the survey sent."""
+
+    def before_training(self, stack: Stack) -> None:
+        """The stack stands at the global model."""
+
+    def loss(self, stack: Stack, batch: Batch) -> Tensor:
+        """[clients]: what each client minimises."""
+        return stack.criterion(batch)
+
+    def gradient(self, stack: Stack, batch: Batch) -> Vector:
+        """What each client's optimiser is given."""
+        return stack.gradient(self.loss(stack, batch))
+
+    def after_training(self, stack: Stack) -> None:
+        """The stack has taken its local steps."""
+
+    def after_round(self, server: Server) -> None:
+        """The updates are aggregated, and the server optimiser has yet to apply them."""

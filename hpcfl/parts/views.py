@@ -1,0 +1,175 @@
+"""What the engine shows to a method: the set-up, a batch, a stack of clients and the server."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+
+from hpcfl.parts.vector import Vector
+
+if TYPE_CHECKING:
+    from hpcfl.parts.algorithm import Algorithm
+
+Value = Vector | Tensor
+State = Mapping[str, Vector | Tensor | float]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The run as it stands before round 1."""
+
+    weights: Vector
+    """The model's trainable parameters."""
+    names: tuple[str, ...]
+    """The names of all its trainable parameters and buffers."""
+    head: tuple[str, ...]
+    """Those of the head."""
+    batch_norm: tuple[str, ...]
+    """Those of the BatchNorm layers."""
+    features: int
+    """The width of the head's input, or 0 unless the model ends with its head."""
+    classes: int
+    """The number of classes, or 0 unless the task has classes."""
+    optimizer: str
+    """`client.optimizer`."""
+    clips: bool
+    """Whether `client.clip_norm` is set."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One batch for each client of a stack. Shorter ones are padded to the longest."""
+
+    arrays: Mapping[str, Tensor]
+    """The store's arrays, each [clients, samples, ...]."""
+    counts: Tensor
+    """[clients]: how many samples are real."""
+    mask: Tensor | None
+    """[clients, samples]: which samples are real. None if all are."""
+
+    @property
+    def x(self) -> Tensor:
+        return self.arrays["x"]
+
+    @property
+    def y(self) -> Tensor:
+        return self.arrays["y"]
+
+    def mean(self, values: Tensor) -> Tensor:
+        """[clients, samples] -> [clients], leaving out the padding."""
+        if values.shape != self.x.shape[:2]:
+            raise ValueError(f"batch.mean takes [clients, samples], got {tuple(values.shape)}")
+        if self.mask is None:
+            return values.mean(1)
+        return torch.where(self.mask, values, 0).sum(1) / self.counts
+
+
+class Stack(Protocol):
+    """Clients that train together. Whatever belongs to a client has a leading client axis."""
+
+    @property
+    def round(self) -> int:
+        """Counted from 1."""
+
+    @property
+    def lr(self) -> float:
+        """The clients' rate in this round."""
+
+    @property
+    def shared(self) -> SimpleNamespace:
+        """The algorithm's shared state. Only the server's hooks may change it."""
+
+    own: SimpleNamespace
+    """The clients' own state. What is assigned here is kept for their next round."""
+    weights: Vector
+    """The clients' current parameters."""
+    start: Vector
+    """Their parameters at the start of the round."""
+    update: Vector
+    """After training: `weights - start`, less the personal part. Assign to send something else."""
+
+    @property
+    def sizes(self) -> Tensor:
+        """[clients]: their numbers of samples."""
+
+    @property
+    def class_counts(self) -> Tensor:
+        """[clients, classes]"""
+
+    @property
+    def effective_steps(self) -> Tensor:
+        """[clients]: the steps of this round, each counted as momentum amplifies it."""
+
+    @property
+    def population_weights(self) -> Tensor:
+        """[clients]: their weights normalised over all clients, not over the cohort."""
+
+    def outputs(self, batch: Batch) -> Tensor:
+        """[clients, samples, ...]: the model's output."""
+
+    def features(self, batch: Batch) -> Tensor:
+        """[clients, samples, features]: the head's input."""
+
+    def head(self, features: Tensor) -> Tensor:
+        """The head applied to any features."""
+
+    def criterion(self, batch: Batch, outputs: Tensor | None = None) -> Tensor:
+        """[clients]: the run's mean loss on the batch, of the model's outputs or those given."""
+
+    def gradient(
+        self, loss: Tensor, names: Iterable[str] | None = None, differentiable: bool = False
+    ) -> Vector:
+        """Each client's gradient of its loss, for all parameters or the named ones."""
+
+    def gradient_norm(self, loss: Tensor) -> Tensor:
+        """[clients]: the gradient's norm, which can itself be differentiated."""
+
+    def full_gradient(self, names: Iterable[str] | None = None) -> Vector:
+        """The criterion's gradient over all of each client's samples. It only measures."""
+
+    def at(self, weights: Vector) -> Stack:
+        """The same clients at other weights. Using it changes no buffer."""
+
+    def draw(self, share: float) -> Stack | None:
+        """A copy of the clients here that fall in a random share of the cohort, rounded up."""
+
+    def train(self, algorithm: Algorithm) -> None:
+        """Take the round's local steps. The engine calls this; a method needs it for copies."""
+
+    def among(self, share: float) -> Tensor:
+        """[clients]: whether each is in a random share of all clients, fixed for the run."""
+
+    def mean(self, name: str, value: Value) -> None:
+        """Send a value, to be averaged over the cohort with the clients' weights."""
+
+    def total(self, name: str, value: Value) -> None:
+        """Send a value, to be summed over the cohort."""
+
+    def maximum(self, name: str, value: Value) -> None:
+        """Send a value, of which the server gets the cohort's largest."""
+
+    def log(self, name: str, value: Tensor) -> None:
+        """Log the weighted mean of a [clients] tensor in metrics.jsonl. Steps are averaged."""
+
+
+class Server(Protocol):
+    """The step that every rank takes alike, once the cohort's values are combined."""
+
+    round: int
+    shared: SimpleNamespace
+    """The algorithm's shared state: vectors, tensors and numbers. It is saved with the run."""
+    combined: SimpleNamespace
+    """What the clients sent with `mean`, `total` and `maximum`, by name."""
+    update: Vector
+    """In `after_round`: the aggregated update. Assign to apply something else."""
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Add a number to this round's line of metrics.jsonl."""
+
+    def warn(self, text: str) -> None:
+        """Show a warning once, and keep it in result.json."""

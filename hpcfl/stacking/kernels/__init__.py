@@ -1,0 +1,1 @@
+"""Products, convolutions and pools for a whole stack, with quick second derivatives."""

@@ -1,0 +1,176 @@
+"""Layers with parameters, on tensors of shape [clients, samples, ...].
+
+Images lie in memory as [samples, height, width, clients, channels], so that `merge` and `split`
+are free views and one grouped channels-last kernel serves the whole stack.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hpcfl.stacking.call import Call
+from hpcfl.stacking.kernels.convolution import Convolution, convolve
+from hpcfl.stacking.kernels.products import affine
+
+
+def merge(x: Tensor, keep_order: bool = False) -> Tensor:
+    """[clients, samples, channels, ...] -> [samples, clients * channels, ...]"""
+    if x.ndim == 5 and not (keep_order and x.stride(4) == 1):
+        return x.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
+    return x.transpose(0, 1).flatten(1, 2)
+
+
+def split(x: Tensor, clients: int) -> Tensor:
+    """The inverse of `merge`."""
+    if x.ndim == 4:
+        return x.permute(0, 2, 3, 1).unflatten(3, (clients, -1)).permute(3, 0, 4, 1, 2)
+    return x.unflatten(1, (clients, -1)).transpose(0, 1)
+
+
+class Layer:
+    """One of the module's layers. `names` gives each tensor's name in the whole module."""
+
+    def __init__(self, module: nn.Module, names: Mapping[int, str]) -> None:
+        self.module: Any = module
+        self.training = module.training
+        own = (*module.named_parameters(), *module.named_buffers())
+        self.names = {attribute: names[id(tensor)] for attribute, tensor in own}
+
+    def tensor(self, attribute: str, call: Call, clients: int) -> Any:
+        """[clients, ...], or None if the layer has no such tensor."""
+        if attribute not in self.names:
+            return None
+        stacked = call.tensors.get(self.names[attribute])
+        if stacked is None:
+            frozen = getattr(self.module, attribute)
+            return frozen.expand(clients, *frozen.shape)
+        return stacked
+
+    def operands(self, x: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The input, weight and bias in the type of the product."""
+        weight, bias = self.tensor("weight", call, len(x)), self.tensor("bias", call, len(x))
+        if low := call.low_precision:
+            return x.to(low), weight.to(low), None if bias is None else bias.to(low)
+        return x, weight, bias
+
+    def scale_and_shift(self, x: Tensor, call: Call, shape: tuple[int, ...]) -> Tensor:
+        for attribute, operation in (("weight", torch.mul), ("bias", torch.add)):
+            if (value := self.tensor(attribute, call, len(x))) is not None:
+                x = operation(x, value.view(len(x), *shape))
+        return x
+
+    def __call__(self, call: Call, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Linear(Layer):
+    def __call__(self, call: Call, x: Tensor) -> Tensor:
+        rows, weight, bias = self.operands(x.flatten(1, -2), call)
+        stand_in = call.stand_ins.get(self.names["weight"])
+        y = stand_in(rows, bias) if stand_in else affine(rows, weight, bias)
+        return y.unflatten(1, x.shape[1:-1]) if x.ndim > 3 else y
+
+
+class Conv2d(Layer):
+    pooled = False
+    """Whether it also does the 2x2 max pool that follows it."""
+
+    def __call__(self, call: Call, x: Tensor) -> Tensor:
+        conv, clients = self.module, len(x)
+        x, weight, bias = self.operands(x, call)
+        x, padding = merge(x, keep_order=True), conv.padding
+        if isinstance(padding, str) or conv.padding_mode != "zeros":
+            mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+            x, padding = F.pad(x, conv._reversed_padding_repeated_twice, mode), (0, 0)
+        geometry = Convolution(conv.stride, padding, conv.dilation, conv.groups * clients)
+        bias = None if bias is None else bias.flatten()
+        return split(convolve(x, weight.flatten(0, 1), bias, geometry, self.pooled), clients)
+
+
+class BatchNorm(Layer):
+    def __call__(self, call: Call, x: Tensor) -> Tensor:
+        clients, norm = len(x), self.module
+        mean, variance, batches, weight, bias = (
+            self.tensor(attribute, call, clients)
+            for attribute in (
+                "running_mean",
+                "running_var",
+                "num_batches_tracked",
+                "weight",
+                "bias",
+            )
+        )
+        if call.low_precision:
+            x = x.float()
+        uses_batch = self.training or mean is None
+        updates = self.training and mean is not None and call.updates_buffers
+        one_value = x.shape[1] * x.shape[3:].numel() == 1
+        if uses_batch and (call.mask is not None or one_value or norm.momentum is None):
+            x = self._by_hand(x, call, mean, variance, batches if updates else None)
+            return self.scale_and_shift(x, call, (1, -1, *[1] * (x.ndim - 3)))
+        if updates:
+            batches += 1
+        elif uses_batch:
+            mean = variance = None
+        flat = [None if t is None else t.flatten() for t in (mean, variance, weight, bias)]
+        y = F.batch_norm(merge(x), *flat, uses_batch, norm.momentum or 0.0, norm.eps)  # type: ignore[arg-type,call-arg]
+        return split(y, clients)
+
+    def _by_hand(
+        self,
+        x: Tensor,
+        call: Call,
+        running_mean: Tensor | None,
+        running_variance: Tensor,
+        batches: Tensor | None,
+    ) -> Tensor:
+        """Statistics without the padding. With one value a channel, the running ones."""
+        axes, spatial = (1, *range(3, x.ndim)), [1] * (x.ndim - 3)
+        mask = x.new_ones(x.shape[:2]) if call.mask is None else call.mask.to(x.dtype)
+        mask = mask.view(*mask.shape, 1, *spatial)
+        values = mask.sum(1, keepdim=True) * x.shape[3:].numel()  # [clients, 1, 1, ...]
+        mean = (x * mask).sum(axes, keepdim=True) / values
+        variance = ((x - mean) * mask).square().sum(axes, keepdim=True) / values
+        if running_mean is not None:
+            old_mean, old_variance = running_mean.view_as(mean), running_variance.view_as(mean)
+            many = values > 1
+            if batches is not None:
+                with torch.no_grad():
+                    batches += many.view(-1)
+                    rate = self.module.momentum
+                    if rate is None:
+                        rate = 1 / batches.clamp(min=1).view_as(many).to(x.dtype)
+                    rate = many.to(x.dtype) * rate
+                    old_mean.lerp_(mean, rate)
+                    old_variance.lerp_(variance * values / (values - 1).clamp(min=1), rate)
+            mean, variance = mean.where(many, old_mean), variance.where(many, old_variance)
+        return (x - mean) * (variance + self.module.eps).rsqrt()
+
+
+class GroupNorm(Layer):
+    def __call__(self, call: Call, x: Tensor) -> Tensor:
+        clients, norm = len(x), self.module
+        # Not channels-last: PyTorch's kernel for it loses precision when the mean is large.
+        merged = merge(x.float() if call.low_precision else x).contiguous()
+        y = torch.group_norm(merged, norm.num_groups * clients, None, None, norm.eps)
+        return self.scale_and_shift(split(y, clients), call, (1, -1, *[1] * (x.ndim - 3)))
+
+
+class LayerNorm(Layer):
+    def __call__(self, call: Call, x: Tensor) -> Tensor:
+        shape = self.module.normalized_shape
+        y = F.layer_norm(x.float() if call.low_precision else x, shape, eps=self.module.eps)
+        return self.scale_and_shift(y, call, (*[1] * (x.ndim - 1 - len(shape)), *shape))
+
+
+LAYERS: Mapping[type, type[Layer]] = {
+    nn.Linear: Linear,
+    nn.Conv2d: Conv2d,
+    nn.BatchNorm1d: BatchNorm,
+    nn.BatchNorm2d: BatchNorm,
+    nn.GroupNorm: GroupNorm,
+    nn.LayerNorm: LayerNorm,
+}

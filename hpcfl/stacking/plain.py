@@ -1,0 +1,95 @@
+"""Run any module as it is, for a stack of one."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hpcfl.models.network import Network, row_major
+from hpcfl.stacking.call import Call
+
+
+def set_mode(network: Network, training: bool) -> None:
+    """Train mode; or, to measure, eval mode but for the BatchNorm layers that train."""
+    network.module.train()
+    if not training:
+        norms = [layer for layer in network.batch_norms() if layer.training]
+        network.module.eval()
+        for layer in norms:
+            layer.training = True
+
+
+@contextmanager
+def one_value_rule(network: Network) -> Iterator[None]:
+    """With one value a channel, BatchNorm uses its running statistics and leaves them alone."""
+
+    def before(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        layer.training = given[0].numel() > given[0].shape[1]
+
+    norms = [layer for layer in network.batch_norms() if layer.training]
+    hooks = [layer.register_forward_pre_hook(before) for layer in norms]
+    try:
+        yield
+    finally:
+        for layer, hook in zip(norms, hooks, strict=True):
+            hook.remove()
+            layer.training = True
+
+
+class PlainRunner:
+    def __init__(self, network: Network, obstacle: str | None) -> None:
+        self.obstacle = obstacle
+        self.linear_rows: Mapping[str, int] = {}
+        self._network = network
+        self._buffers = [name for name, _ in network.module.named_buffers()]
+        names = {id(tensor): name for name, tensor in network.tensors().items()}
+        self._places: list[tuple[dict[str, Any], str, str]] = [
+            (table, attribute, names[id(tensor)])
+            for module in network.module.modules()
+            for table in (module._parameters, module._buffers)
+            for attribute, tensor in table.items()
+            if tensor is not None
+        ]
+
+    def __call__(self, x: Tensor, call: Call) -> Tensor:
+        network = self._network
+        tensors = {name: row_major(tensor[0]) for name, tensor in call.tensors.items()}
+        # Copies, so that a buffer is kept whether the module changes it in place or replaces it.
+        tensors.update({name: tensors[name].clone() for name in self._buffers})
+        set_mode(network, call.training)
+        with ExitStack() as contexts:
+            contexts.enter_context(self._holding(tensors))
+            contexts.enter_context(one_value_rule(network))
+            # The fused attention kernels have no second derivative.
+            contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if call.low_precision:
+                contexts.enter_context(torch.autocast(x.device.type, call.low_precision))
+            seen = [] if call.features is None else contexts.enter_context(network.watching_head())
+            output = network.module(row_major(x[0]))
+        if call.updates_buffers:
+            with torch.no_grad():
+                for name in self._buffers:
+                    call.tensors[name][0] = tensors[name]
+        if call.features is not None:
+            call.features.extend(features[None] for features in seen)
+        return output[None]
+
+    @contextmanager
+    def _holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
+        """Put the tensors in the module for a while. Afterwards they are what it left there.
+
+        `torch.func.functional_call` fails to restore a layer that is registered under two names.
+        """
+        places = [
+            (table, key, name, table[key]) for table, key, name in self._places if name in tensors
+        ]
+        try:
+            for table, key, name, _ in places:
+                table[key] = tensors[name]
+            yield
+        finally:
+            for table, key, name, own in places:
+                tensors[name], table[key] = table[key], own

@@ -1,0 +1,1 @@
+"""Many runs: their grid, the plan of what is left, its queue, and their status."""

@@ -1,0 +1,206 @@
+"""Check a sweep's runs, name their folders, and decide which of them share a pretraining."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hpcfl.config.assembly import Assembly, assemble
+from hpcfl.config.defaults import without_defaults
+from hpcfl.config.overrides import FREE_TABLES, Settings, data_tables, leaves
+from hpcfl.config.request import Request, add_object, make_request
+from hpcfl.errors import HpcflError
+from hpcfl.experiment.perform import rehearse
+from hpcfl.experiment.sameness import AFTER_PRETRAINING, require_one_name, require_same_data
+from hpcfl.runs import code
+from hpcfl.runs.handover import handover
+from hpcfl.runs.ledger import Entry, Ledger
+from hpcfl.runs.run import Run
+from hpcfl.sweeps.grid import Point
+from hpcfl.sweeps.status import ACTIVE, OVER
+
+
+@dataclass(frozen=True)
+class Candidate:
+    point: Point
+    request: Request
+    assembly: Assembly
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Requests that one job takes in turn: a run, or a pretraining and the runs that share it."""
+
+    requests: list[Request]
+    waits_for: str | None = None
+    """A job that is at work on the pretraining."""
+
+
+def check(points: Sequence[Point], out: Path) -> list[Candidate]:
+    """Validate every config. Nothing is written to the sweep's folder."""
+    candidates, objects = {}, dict[str, Any]()
+    for point in points:
+        with _about(point):
+            request = make_request(point.settings, out)
+            for name, value in request.objects.items():
+                add_object(objects, name, value)
+            assembly = assemble(request.settings, request.objects)
+        config = dict(leaves(assembly.config.settings()))
+        # Without defaults, so that an option added to hpcfl later renames no folder.
+        chosen = without_defaults(assembly.config)
+        chosen = {key: value for key, value in chosen.items() if f"{key}." not in FREE_TABLES}
+        early = chosen if assembly.config.evaluate.probe_every else _before_finetuning(chosen)
+        entry: Entry = {
+            "folder": f"runs/{_name(config, chosen)}",
+            "arm": point.arm,
+            "options": dict.fromkeys([*point.own, *point.swept, "seed"]),
+            "pretraining": _name(config, early),
+            "given": [k for k, _ in leaves(request.settings) if not k.startswith(FREE_TABLES)],
+            "config": config,
+        }
+        # The code is compared once for the whole sweep, and the copy is what runs.
+        digests = code.digests(request.settings, request.digests)
+        request = replace(request, out=out / entry["folder"], force=True, digests=digests)
+        candidates[entry["folder"], point.arm] = Candidate(point, request, assembly, entry)
+    return list(candidates.values())
+
+
+def prepare(candidates: Sequence[Candidate], ledger: Ledger, states: Mapping[str, str]) -> None:
+    """Build each store once, and try each kind of run up to its first round."""
+    pretrained = defaultdict(set)
+    for entry in ledger.runs:
+        pretrained[entry["pretraining"]].add(entry.get("after") or entry["folder"])
+    built: dict[str, dict[str, Path]] = {}
+    names: dict[Path, str] = {}
+    rehearsed = set()
+    for candidate in candidates:
+        settings, run = candidate.assembly.config.settings(), Run(candidate.request.out)
+        size = candidate.assembly.config.input.size
+        data = _digest([data_tables(settings), settings["partition"], settings["task"], size])
+        # Runs that differ only in their seeds and in the size of a real number are of one kind.
+        config = candidate.entry["config"].items()
+        kind = _digest(
+            {k: bool(v) if isinstance(v, float) else v for k, v in config if k[-4:] != "seed"}
+        )
+        with _about(candidate.point):
+            if data not in built:
+                built[data] = candidate.assembly.prepare_stores()
+                for place, table in data_tables(settings).items():
+                    store, name = built[data][place], table["dataset"]
+                    require_one_name(place, names.setdefault(store, name), name)
+            if seen := run.record.get("data"):  # No target, if its shared pretraining diverged.
+                require_same_data(run, {k: v.name for k, v in built[data].items() if k in seen})
+            if states[candidate.entry["folder"]] in OVER + ACTIVE:
+                continue
+            for folder in pretrained[candidate.entry["pretraining"]]:
+                if (other := Run(ledger.folder / folder)).record:
+                    require_same_data(other, {"source": built[data]["source"].name})
+            if kind not in rehearsed:
+                rehearse(candidate.assembly, built[data])
+                rehearsed.add(kind)
+
+
+def arrange(
+    candidates: Sequence[Candidate], ledger: Ledger, states: Mapping[str, str]
+) -> list[Unit]:
+    """What is left to do. Notes in the ledger which run each one fine-tunes."""
+    waiting: dict[str, dict[str, Candidate]] = defaultdict(dict)
+    for candidate in candidates:
+        if states[candidate.entry["folder"]] not in OVER + ACTIVE:
+            waiting[candidate.entry["pretraining"]][candidate.entry["folder"]] = candidate
+    kin = defaultdict(list)
+    for entry in ledger.runs:
+        kin[entry["pretraining"]].append(entry)
+
+    units = []
+    for name, members in waiting.items():
+        parent, first, job = _parent(name, members, kin[name], states, ledger.folder)
+        sharing = {
+            folder: replace(member.request, pretrained=ledger.folder / parent)
+            for folder, member in members.items()
+            if parent and folder != parent and _can_inherit(member)
+        }
+        for entry in kin[name]:
+            if entry["folder"] in members:
+                entry["after"] = parent if entry["folder"] in sharing else None
+        units += [Unit([m.request]) for f, m in members.items() if f not in (parent, *sharing)]
+        if first or sharing:
+            units.append(Unit([*first, *sharing.values()], job))
+    return units
+
+
+def _parent(
+    name: str,
+    members: Mapping[str, Candidate],
+    kin: Sequence[Entry],
+    states: Mapping[str, str],
+    out: Path,
+) -> tuple[str | None, list[Request], str | None]:
+    """The folder to fine-tune from, the request that must fill it, and the job that is doing so."""
+
+    def find(test: Callable[[Entry], Any]) -> Entry | None:
+        return next(filter(test, kin), None)
+
+    def has_model(entry: Entry) -> bool:
+        return handover(Run(out / entry["folder"])) is not None
+
+    shared = f"pretraining/{name}"
+    if Run(out / shared).status in OVER:
+        return shared, [], None
+    if entry := find(lambda entry: states[entry["folder"]] in OVER and has_model(entry)):
+        return entry["folder"], [], None
+    if entry := find(lambda entry: states[entry["folder"]] in ACTIVE and entry.get("job")):
+        return entry.get("after") or entry["folder"], [], entry["job"]
+    for folder, member in members.items():
+        if not member.assembly.config.all_targets:
+            return folder, [member.request], None
+    heirs = [member.request for member in members.values() if _can_inherit(member)]
+    if len(heirs) > 1 or (heirs and (out / shared).exists()):
+        settings = _before_finetuning(heirs[0].settings)
+        return shared, [replace(heirs[0], settings=settings, out=out / shared)], None
+    return None, [], None
+
+
+def _can_inherit(member: Candidate) -> bool:
+    """A run that has begun a pretraining of its own goes on with that."""
+    config = member.assembly.config
+    begun = (member.request.out / "config.toml").exists() and not member.entry.get("after")
+    return bool(config.all_targets) and not config.evaluate.probe_every and not begun
+
+
+def _before_finetuning(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if f"{key}." not in AFTER_PRETRAINING}
+
+
+def _name(config: Mapping[str, Any], identity: Settings) -> str:
+    method = re.sub(r"[^a-z0-9]", "", config["algorithm.name"].rpartition(":")[2].lower())
+    return f"{method[:24] or 'run'}-seed{config['seed']}-{_digest(identity)[:12]}"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(_canonical(value), sort_keys=True).encode()).hexdigest()
+
+
+def _canonical(value: Any) -> Any:
+    """1 and 1.0 are one value."""
+    if isinstance(value, dict):
+        return {key: _canonical(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+@contextmanager
+def _about(point: Point) -> Iterator[None]:
+    try:
+        yield
+    except HpcflError as error:
+        if not str(point):
+            raise
+        raise type(error)(f"{error}\n(in the run {point}; nothing was started)") from error

@@ -1,0 +1,87 @@
+"""What a sweep's SLURM job does: start its runs with srun, and requeue itself when warned."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+
+from hpcfl.cluster import scheduler
+from hpcfl.errors import STOPPED, StoppedError
+from hpcfl.files import write_json
+from hpcfl.mpi.library import probe, srun_plugin
+from hpcfl.runs.claims import slurm_job
+from hpcfl.signals import StopSignals
+from hpcfl.sweeps.queue import Batch, Step
+
+_MOST_STALLS = 3
+
+
+@dataclass(frozen=True)
+class Job:
+    steps: list[Step]
+    ranks: int
+    cpus: int
+    mpi: str
+    warning: int
+    path: str
+    """Where the submitting process imported from."""
+
+    def __call__(self) -> None:
+        name = slurm_job() or ""
+        sys.path += [entry for entry in self.path.split(os.pathsep) if entry not in sys.path]
+        batch = Batch(self.steps, name, lambda step: print(f"{step.folder} has ended", flush=True))
+        deadline = None
+
+        def watch() -> None:
+            """A round that outlasts the warning must not cost the job its requeue."""
+            nonlocal deadline
+            if signal.SIGUSR1 in signals.received:
+                deadline = deadline or time.monotonic() + 0.75 * self.warning
+                if time.monotonic() > deadline:
+                    raise StoppedError(STOPPED)
+
+        with StopSignals() as signals:
+            with contextlib.suppress(StoppedError):
+                batch.work(self._launcher(), self.ranks, signals, watch)
+            # TERM means a cancellation, or a preemption after which SLURM requeues by itself.
+            if not batch.left or signals.received != {signal.SIGUSR1}:
+                return
+            if _stalls(batch.left[0], name) >= _MOST_STALLS:
+                batch.give_up(
+                    f"it saved no new checkpoint in {_MOST_STALLS} time limits in a row; "
+                    "raise the job's time or warning, or lower checkpoint.minutes"
+                )
+            if batch.left:
+                print(f"requeueing job {name} before its time limit", flush=True)
+                scheduler.command("scontrol", "requeue", name)
+
+    def _launcher(self) -> list[str]:
+        if self.ranks == 1:
+            return []
+        plugin = srun_plugin(probe().name) if self.mpi == "auto" else self.mpi
+        return [
+            "srun",
+            *([f"--mpi={plugin}"] if plugin else []),
+            f"--ntasks={self.ranks}",
+            f"--cpus-per-task={self.cpus}",  # Some versions of srun do not inherit it.
+            "--kill-on-bad-exit=1",
+            "--export=ALL",
+            "--input=0",
+        ]
+
+
+def _stalls(step: Step, job: str) -> int:
+    """How many of this job's time limits in a row have found the run at the same checkpoint."""
+    file = step.folder / ".requeues.json"
+    newest = max((path.name for path in step.folder.glob("checkpoints/round-*")), default=None)
+    try:
+        before = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        before = {}
+    count = before["stalls"] + 1 if before.get("at") == [job, newest] else 0
+    step.folder.mkdir(parents=True, exist_ok=True)
+    write_json(file, {"at": [job, newest], "stalls": count})
+    return count

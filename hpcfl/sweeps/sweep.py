@@ -1,0 +1,80 @@
+"""A sweep folder: its runs' states and results, waiting for it, and cancelling it."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpcfl.cluster import scheduler
+from hpcfl.errors import HpcflError, InputError
+from hpcfl.runs import claims
+from hpcfl.runs.ledger import Ledger
+from hpcfl.runs.run import Run
+from hpcfl.sweeps.status import ACTIVE, survey
+
+_OUTAGE = 600.0
+"""Seconds for which `wait` bears with a SLURM controller that does not answer."""
+
+
+@dataclass(frozen=True, init=False)
+class Sweep:
+    """A sweep folder. Each method reads it anew, and covers every run ever asked for in it."""
+
+    path: Path
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        object.__setattr__(self, "path", Path(path).expanduser().absolute())
+
+    def status(self) -> list[dict[str, Any]]:
+        """For each run: `folder`, `arm`, the swept options, `state`, `round`, `rounds`,
+        `seconds_left`, `job` and `cause`."""
+        return survey(self._ledger())[0]
+
+    def results(self) -> list[dict[str, Any]]:
+        """Flat rows for `pandas.DataFrame`: those of `status`, and each finished run's scores."""
+        rows = self.status()
+        for row in rows:
+            if row["state"] == "finished":
+                row |= {k: v for k, v in _scores(Run(self.path / row["folder"])) if k not in row}
+        return rows
+
+    def wait(self) -> "Sweep":
+        """Returns when no run is queued or running, however they ended."""
+        pause, answered = 0.5, time.monotonic()
+        while True:
+            try:
+                if not any(row["state"] in ACTIVE for row in self.status()):
+                    return self
+                answered = time.monotonic()
+            except HpcflError as error:
+                if isinstance(error, InputError) or time.monotonic() - answered > _OUTAGE:
+                    raise
+            time.sleep(pause := min(pause * 1.1, 30))
+
+    def cancel(self) -> int:
+        """Stop the sweep's jobs, and return their number. Running runs save a checkpoint."""
+        jobs = [job for job in survey(self._ledger())[1] if not job.startswith(scheduler.LOCAL)]
+        if jobs:
+            scheduler.command("scancel", *sorted({job.partition("_")[0] for job in jobs}))
+        if (local := claims.owner(self.path)) is None:
+            return len(jobs)
+        if not claims.is_here(local):
+            raise InputError(f"this sweep is run by {claims.describe(local)}; cancel it there")
+        os.kill(local["pid"], signal.SIGTERM)
+        return len(jobs) + 1
+
+    def _ledger(self) -> Ledger:
+        ledger = Ledger(self.path)
+        if not ledger.runs:
+            raise InputError(f"{self.path} is not a sweep folder; give the folder that --out named")
+        return ledger
+
+
+def _scores(run: Run) -> list[tuple[str, Any]]:
+    result = run.result
+    for name, scores in result.get("targets", {}).items():
+        result |= {f"targets.{name}.{key}": value for key, value in scores.items()}
+    result["seconds"] = sum(result.get("time", {}).values())
+    return [(k, v) for k, v in result.items() if v is None or isinstance(v, int | float)]
