@@ -23,17 +23,17 @@ from hpcfl.cluster.launch import mpiexec
 RANK = """
 import json, os, sys
 import hpcfl
-from hpcfl.engine.federation import Federation
+from hpcfl.experiment import pretraining
 
-peaks, run_round = [], Federation.run_round
+peaks, run_round = [], pretraining.run_round
 
 def noting(*arguments):
-    metrics = run_round(*arguments)
+    outcome = run_round(*arguments)
     with open("/proc/self/status") as status:  # ru_maxrss would include the parent's peak.
         peaks.append(int(status.read().split("VmHWM:")[1].split()[0]) / 1024)
-    return metrics
+    return outcome
 
-Federation.run_round = noting
+pretraining.run_round = noting
 hpcfl.run(*sys.argv[2:], out=sys.argv[1])
 os.write(1, f"PEAKS {json.dumps(peaks)}".encode())
 """
@@ -128,17 +128,20 @@ def efficiency(folder: Path) -> None:
 
 def project(seconds_for_fifty: float) -> None:
     """Each rank keeps 50 clients. Collectives: recursive halving and doubling (Rabenseifner)."""
-    from hpcfl.engine.cohorts import Cohorts, place
-    from hpcfl.engine.options import ClientOptions, ServerOptions
-    from hpcfl.parts.samplers import Sampler
+    from hpcfl.engine.options import ServerOptions
+    from hpcfl.engine.plan import draw_cohort, place
+    from hpcfl.parts.samplers import Population, Sampler
 
     latency, bandwidth, parameters, sizes = 2e-6, 12.5e9, 62_006, np.full(1_000_000, 50)
     print("Projected, not measured: 50 clients a rank, 2 us latency, 12.5 GB/s")
     for ranks in (2, 32, 1024):
-        cohorts = Cohorts(Sampler(), sizes, ServerOptions(participation=50e-6 * ranks), 0)
 
-        def plan(cohorts=cohorts, ranks=ranks):
-            return place(cohorts.draw(1), sizes, ClientOptions(), 25, ranks)
+        def plan(ranks=ranks):
+            population = Population(1, sizes, np.random.default_rng(0), {}, {})
+            cohort = draw_cohort(
+                Sampler(), population, ServerOptions(participation=50e-6 * ranks), 0
+            )
+            return place(cohort, sizes[cohort], sizes[cohort], 25, ranks)
 
         planning = timeit(plan, number=5) / 5
         network = 5 * np.log2(ranks) * latency + 2 * 8 * (parameters + 50 * ranks) / bandwidth

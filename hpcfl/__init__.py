@@ -15,6 +15,7 @@ _HOMES = {
     "parts.vector": ("Vector",),
     "parts.views": ("Setup", "Batch", "Stack", "Server"),
     "parts.tasks": ("Task",),
+    "parts.criteria": ("Criterion",),
     "parts.samplers": ("Sampler", "Population"),
     "parts.transforms": ("Transform", "Payload"),
     "parts.aggregators": ("Aggregator",),
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from hpcfl.errors import StoppedError as StoppedError
     from hpcfl.parts.aggregators import Aggregator as Aggregator
     from hpcfl.parts.algorithm import Algorithm as Algorithm
+    from hpcfl.parts.criteria import Criterion as Criterion
     from hpcfl.parts.samplers import Population as Population
     from hpcfl.parts.samplers import Sampler as Sampler
     from hpcfl.parts.tasks import Task as Task

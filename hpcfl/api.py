@@ -5,11 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from hpcfl.cluster.launch import Order, check_ranks, launch, local_launcher
+from hpcfl.cluster.launch import check_ranks, launch, local_launcher
 from hpcfl.config.overrides import Origin, gather, split_origin
-from hpcfl.config.request import Request, make_request
+from hpcfl.config.request import Request, make_request, pack
 from hpcfl.errors import InputError
 from hpcfl.mpi.faults import guard
 from hpcfl.mpi.launcher import launched_ranks
@@ -17,7 +15,7 @@ from hpcfl.mpi.startup import connect
 from hpcfl.runs.handover import handover
 from hpcfl.runs.run import Run, open_run
 from hpcfl.signals import StopSignals
-from hpcfl.sweeps.grid import Design
+from hpcfl.sweeps.grid import Grid
 from hpcfl.sweeps.sweep import Sweep
 
 Folder = str | os.PathLike[str]
@@ -121,17 +119,17 @@ def sweep(
         "slurm": slurm or {},
     }
     linked = [group.split(",") for group in groups if isinstance(group, str)]
-    design = Design(*split_origin(config, *overrides), options, table, linked)
-    points, result = design.points([only] if isinstance(only, str) else only), Sweep(out)
+    asked = Grid(*split_origin(config, *overrides), options, table, linked)
+    points, result = asked.points([only] if isinstance(only, str) else only), Sweep(out)
 
-    from hpcfl.sweeps.start import Sweeping
+    from hpcfl.sweeps.start import Starter
 
-    slurm = design.slurm if cluster == "slurm" else None
-    sweeping = Sweeping(points, result.path, ranks, slurm, force)
+    slurm = asked.slurm if cluster == "slurm" else None
+    starter = Starter(points, result.path, ranks, slurm, force)
     if dry_run:
-        sweeping.show()
+        starter.show()
         return result
-    sweeping.start()
+    starter.start()
     return result.wait() if wait else result
 
 
@@ -148,8 +146,7 @@ def _start(make: Callable[[], Request], ranks: int | None) -> Run:
     with StopSignals() as signals:
         if ranks is not None and ranks != launched:
             request = make()
-            order = Order(cloudpickle.dumps(request))
-            if error := launch([order], local_launcher(ranks), ranks, signals)[1]:
+            if error := launch([pack(request)], local_launcher(ranks), ranks, signals)[1]:
                 raise error
             return Run(request.out)
         world = connect()

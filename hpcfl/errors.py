@@ -1,6 +1,7 @@
 """The errors that hpcfl raises, their exit codes, and how any other exception is put in words."""
 
 import errno
+import functools
 import sys
 import sysconfig
 import traceback
@@ -73,5 +74,9 @@ def locate(error: BaseException) -> str:
 
 def is_library(file: str) -> bool:
     """Whether a source file belongs to hpcfl, Python or an installed package."""
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
-    return file.startswith(("<", f"{Path(__file__).parent}/", *folders))
+    return file.startswith(("<", f"{Path(__file__).parent}/", *_installed()))
+
+
+@functools.cache
+def _installed() -> list[str]:
+    return [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]

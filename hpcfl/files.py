@@ -49,6 +49,17 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def tail(path: Path) -> tuple[list[str], float] | None:
+    """A text file's last lines and when it was changed, or None if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            facts = os.fstat(file.fileno())
+            file.seek(max(0, facts.st_size - (1 << 14)))
+            return file.read().decode(errors="replace").splitlines(), facts.st_mtime
+    except OSError:
+        return None
+
+
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}

@@ -1,6 +1,7 @@
 """The base of every table of options, and the wording of what is wrong with one."""
 
 import difflib
+import enum
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -17,6 +18,34 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Role(enum.Flag):
+    """What an option means to runs, sweeps and reports: `lr: Annotated[Positive, Role.TUNED]`.
+
+    The roles of a table hold for every option in it.
+    """
+
+    IGNORED = enum.auto()
+    """It changes no result, so another value does not make another run."""
+    INCIDENTAL = enum.auto()
+    """It follows from the machine, so a report tells runs apart by it only if it was swept."""
+    PROBLEM = enum.auto()
+    """It sets what is learned. A report never compares scores across its values."""
+    CONDITION = enum.auto()
+    """Methods are compared under each of its values, which are a report's columns."""
+    TUNED = enum.auto()
+    """If it is a number, a report chooses each method's value on validation data."""
+    SHAPES_FLOOR = enum.auto()
+    """The score of the untrained features depends on it."""
+    AFTER_PRETRAINING = enum.auto()
+    """Pretraining never sees it, so runs that differ only in it can share one."""
+    FREE_IN_FINETUNING = enum.auto()
+    """Pretraining sees it, but a run that only fine-tunes may change it."""
+    SETTLED_ONCE = enum.auto()
+    """When a run resumes, `auto` means the value that the run began with."""
+    PATH = enum.auto()
+    """It names a file or a folder, and is saved as an absolute path."""
 
 
 class Options(BaseModel):

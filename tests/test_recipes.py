@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import hpcfl
 from hpcfl.cli import app
 from hpcfl.config.assembly import assemble
-from hpcfl.sweeps.grid import Design
+from hpcfl.sweeps.grid import Grid
 
 ROOT = Path(__file__).parents[1]
 DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
@@ -74,7 +74,7 @@ def test_every_recipe_is_counted():
 
 @pytest.mark.parametrize("recipe", RUNS)
 def test_every_run_of_a_recipe_is_valid_and_sets_no_idle_option(recipe):
-    points = Design(recipe, [], {}, {}).points()
+    points = Grid(recipe, [], {}, {}).points()
     assert len(points) == RUNS[recipe]
     for point in points:
         assert assemble(point.settings, {}).config.idle_options() == []
@@ -144,8 +144,8 @@ def test_each_script_builds_the_stores_of_its_recipe(
     monkeypatch.setattr("sys.argv", [name, *arguments])
     runpy.run_path(str(ROOT / "data_prep" / name))
     built = {line.split()[-1] for line in capsys.readouterr().out.splitlines()}
-    design = Design(recipe, ["seed=1", *overrides.format(data).split()], {}, {})
-    points = design.points([] if "logit" in recipe else ["fedavg"])
+    grid = Grid(recipe, ["seed=1", *overrides.format(data).split()], {}, {})
+    points = grid.points([] if "logit" in recipe else ["fedavg"])
     wanted = {
         str(p) for point in points for p in assemble(point.settings, {}).prepare_stores().values()
     }

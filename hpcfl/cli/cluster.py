@@ -80,11 +80,11 @@ def status(
 ) -> None:
     """Show the state, round and time left of a run or a sweep's runs, and why any failed."""
     from hpcfl.files import strict_json
-    from hpcfl.runs.run import open_run
-    from hpcfl.sweeps.status import survey_run
+    from hpcfl.runs.run import is_run, open_run
+    from hpcfl.sweeps.status import status_of_run
 
-    single = (folder / "run.json").exists()
-    rows = [survey_run(open_run(folder))] if single else hpcfl.Sweep(folder).status()
+    single = is_run(folder)
+    rows = [status_of_run(open_run(folder))] if single else hpcfl.Sweep(folder).status()
     if as_json:
         print(strict_json(rows, indent=2))
         return

@@ -10,10 +10,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcfl import errors
+from hpcfl.config.request import PackedRequest
 from hpcfl.errors import STOPPED, HpcflError, InputError, StoppedError
 from hpcfl.files import home
 from hpcfl.signals import StopSignals
@@ -28,18 +28,6 @@ _LAUNCHER_SETTINGS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-
-
-@dataclass(frozen=True)
-class Order:
-    """One request, as the ranks get it."""
-
-    request: bytes
-    """Pickled, so that whoever passes it on need not import torch or the user's code."""
-    log: Path | None = None
-    """Where the run's output goes, in place of the caller's."""
-    copies: dict[str, Path] = field(default_factory=dict)
-    """For the user's files and the folders that they import from, the copy to use instead."""
 
 
 def mpiexec() -> str:
@@ -79,31 +67,31 @@ def environment(ranks: int) -> dict[str, str]:
 
 
 def launch(
-    orders: Sequence[Order],
+    requests: Sequence[PackedRequest],
     launcher: Sequence[str],
     ranks: int,
     signals: StopSignals,
     watch: Callable[[int], None] = lambda done: None,
 ) -> tuple[int, HpcflError | None]:
-    """The ranks take the orders in turn, until one fails. Returns how many finished, and the error.
+    """The ranks take the requests in turn until one fails. Returns the count done, and the error.
 
     `watch` is called now and then with that number. If it raises, the ranks are ended.
     """
     variables = environment(ranks)
-    if sys.stdout.isatty() and not orders[0].log:  # The launcher copies the ranks' output here.
+    if sys.stdout.isatty() and not requests[0].log:  # The launcher copies the ranks' output here.
         variables |= {"FORCE_COLOR": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
     with tempfile.TemporaryDirectory(
-        prefix=".hpcfl-", dir=_seen_by_ranks(orders[0]), ignore_cleanup_errors=True
+        prefix=".hpcfl-", dir=_seen_by_ranks(requests[0]), ignore_cleanup_errors=True
     ) as scratch:
         folder = Path(scratch)
-        (folder / "orders").write_bytes(pickle.dumps(list(orders)))
+        (folder / "requests").write_bytes(pickle.dumps(list(requests)))
         command = [*launcher, sys.executable, "-m", "hpcfl.cluster.rank", scratch]
         exit_code = _supervise(command, variables, folder, signals, watch)
         done = _done(folder) or 0
         if (folder / "error").exists():
             kind, text = json.loads((folder / "error").read_bytes())
             return done, getattr(errors, kind, HpcflError)(text)
-    if done == len(orders):
+    if done == len(requests):
         return done, None
     if signals.asked:
         return done, StoppedError(STOPPED)
@@ -115,17 +103,17 @@ def launch(
     )
 
 
-def _seen_by_ranks(order: Order) -> Path | None:
+def _seen_by_ranks(request: PackedRequest) -> Path | None:
     """In a job, ranks may start on other nodes, which have temporary folders of their own."""
     if "SLURM_JOB_ID" not in os.environ:
         return None
-    folder = order.log.parent if order.log else home()
+    folder = request.log.parent if request.log else home()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def _done(folder: Path) -> int | None:
-    """None until every rank can take a signal. Then the file grows by a byte for each order."""
+    """None until every rank can take a signal. Then the file grows by a byte for each request."""
     try:
         return len((folder / "done").read_bytes())
     except FileNotFoundError:

@@ -7,7 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-from hpcfl.cluster.launch import Order
+from hpcfl.config.request import PackedRequest
 from hpcfl.errors import HpcflError, explain
 from hpcfl.files import write_whole
 from hpcfl.mpi.faults import guard
@@ -34,16 +34,15 @@ def main(folder: Path) -> None:
             count(b"")
             with guard(world, hand_back):
                 from hpcfl.experiment.perform import perform
-                from hpcfl.sweeps.snapshot import unpack
 
-                orders: list[Order] = pickle.loads((folder / "orders").read_bytes())
+                requests: list[PackedRequest] = pickle.loads((folder / "requests").read_bytes())
                 world.wait()
-            for order in orders:
+            for packed in requests:
                 with guard(world, hand_back):
-                    _redirect(order.log)
-                    request = unpack(order)
+                    _redirect(packed.log)
+                    request = packed.unpack()
                     world.wait()
-                perform(request, signals, hand_back, order.copies)
+                perform(request, signals, hand_back, packed.copies)
                 count(b".")
     except Exception as error:
         # The exit code stays 0: for any other, launchers print a page of their own.

@@ -1,4 +1,4 @@
-"""Submit a sweep's runs through submitit, as job arrays within the site's limits."""
+"""Submit jobs through submitit, as job arrays within the site's limits."""
 
 import contextlib
 import math
@@ -15,13 +15,9 @@ from pydantic import ConfigDict, Field
 from submitit.core.utils import FailedJobError
 
 from hpcfl.cluster import scheduler
-from hpcfl.cluster.launch import environment
 from hpcfl.errors import InputError
 from hpcfl.files import home
 from hpcfl.options import Count, Options, Whole, validate
-from hpcfl.runs.ledger import Ledger
-from hpcfl.sweeps.queue import Step
-from hpcfl.sweeps.slurm_job import Job
 
 _OURS = ("array", "signal", "ntasks", "ntasks_per_node", "output", "error", "wrap", "wait")
 _VARIABLES = {
@@ -78,9 +74,10 @@ class _Executor(submitit.SlurmExecutor):
 
 
 class Site:
-    def __init__(self, table: Mapping[str, Any], out: Path, ranks: int | None) -> None:
-        options = self._options = validate(SlurmOptions, table, "slurm")
-        self._folder, self._extra = out / "jobs", dict(options.model_extra or {})
+    def __init__(self, table: Mapping[str, Any], out: Path, logs: str, ranks: int | None) -> None:
+        """`logs` is the folder in `out` for the jobs' scripts and logs."""
+        options = self.options = validate(SlurmOptions, table, "slurm")
+        self._folder, self._extra = out / logs, dict(options.model_extra or {})
         if re.search(r"[%\\]", str(out)) or not str(out).isprintable():
             raise InputError(
                 f"--out {str(out)!r}: SLURM gives a meaning to %, \\ and line breaks in the path "
@@ -96,50 +93,21 @@ class Site:
             raise InputError(f"-n {self.ranks}: must be a multiple of the {options.nodes} nodes")
         limit = _seconds(str(options.time))
         self._minutes = math.ceil(limit / 60)
-        self._warning = options.warning or min(300, self._minutes * 12)
-        if self._warning >= min(60 * self._minutes, 65536):
+        self.warning = options.warning or min(300, self._minutes * 12)
+        if self.warning >= min(60 * self._minutes, 65536):
             raise InputError("slurm.warning: must be shorter than slurm.time, and than 18 hours")
 
-    def show(self, units: int) -> str:
-        jobs = math.ceil(units / self._pack(units))
+    def show(self, chains: int) -> str:
+        jobs = math.ceil(chains / self.pack(chains))
         tasks = min(jobs, scheduler.array_limit())
         script = self._executor(()).script(tasks)
         return f"{jobs} job(s) in {math.ceil(jobs / tasks)} array(s), the first:\n\n{script}"
 
-    def submit(
-        self,
-        work: Sequence[tuple[list[Step], str | None]],
-        ledger: Ledger,
-        say: Callable[[str], None],
-    ) -> None:
-        """`work` has each unit's steps, and the job that it must wait for."""
-        pack, limit = self._pack(len(work)), scheduler.array_limit()
-        for waits in (False, True):
-            units = [(steps, other) for steps, other in work if bool(other) == waits]
-            packs = [units[start : start + pack] for start in range(0, len(units), pack)]
-            for start in range(0, len(packs), limit):
-                array = packs[start : start + limit]
-                others = sorted({other for units in array for _, other in units if other})
-                jobs = [[step for steps, _ in units for step in steps] for units in array]
-                names = self._send(jobs, others)
-                ledger.assign(
-                    {
-                        str(step.folder.relative_to(ledger.folder)): name
-                        for name, steps in zip(names, jobs, strict=True)
-                        for step in steps
-                    }
-                )
-                say(f"submitted {len(names)} job(s) as {names[0].partition('_')[0]}")
-
-    def _send(self, jobs: list[list[Step]], others: Sequence[str]) -> list[str]:
-        options, path = self._options, environment(1)["PYTHONPATH"]
-        calls = [
-            Job(steps, self.ranks, options.cpus_per_task, options.mpi, self._warning, path)
-            for steps in jobs
-        ]
+    def submit(self, jobs: Sequence[Callable[[], None]], others: Sequence[str]) -> list[str]:
+        """One array, which starts when the `others` have ended. Returns the jobs' names."""
         try:
             with _without([*_of_an_enclosing_job(), *self._overriding_variables()]):
-                return [job.job_id for job in self._executor(others).submit_array(calls)]
+                return [job.job_id for job in self._executor(others).submit_array(list(jobs))]
         except FailedJobError as error:
             for leftover in self._folder.glob("?" * 32 + ".pkl"):
                 leftover.unlink()
@@ -150,14 +118,15 @@ class Site:
 
     def _overriding_variables(self) -> list[str]:
         """sbatch prefers a variable such as SBATCH_ACCOUNT to the line in the script."""
-        given = (*_OURS, "requeue", *self._options.model_fields_set, *self._extra)
+        given = (*_OURS, "requeue", *self.options.model_fields_set, *self._extra)
         return [v for key in given for v in (f"SBATCH_{key.upper()}", *_VARIABLES.get(key, ()))]
 
-    def _pack(self, units: int) -> int:
-        return max(self._options.pack, math.ceil(units / (self._options.max_jobs or units or 1)))
+    def pack(self, chains: int) -> int:
+        """How many of so many chains of runs one job takes."""
+        return max(self.options.pack, math.ceil(chains / (self.options.max_jobs or chains or 1)))
 
     def _executor(self, others: Sequence[str]) -> _Executor:
-        options = self._options
+        options = self.options
         extra = {"requeue": "no_requeue" not in self._extra, **self._extra}
         if others:
             own = [extra["dependency"]] if "dependency" in extra else []
@@ -179,7 +148,7 @@ class Site:
             setup=["trap '' USR1", f"export HPCFL_HOME={shlex.quote(str(home()))}", *setup],
             additional_parameters={
                 **{key: value for key, value in extra.items() if value is not False},
-                "signal": f"B:USR1@{self._warning}",
+                "signal": f"B:USR1@{self.warning}",
             },
         )
         return executor
@@ -218,7 +187,7 @@ def _seconds(time: str) -> int:
     if match := _TIME.fullmatch(time):
         days, *parts = match.groups()
         numbers = [int(part) for part in parts if part]
-        units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
-        if seconds := 86400 * int(days or 0) + sum(map(int.__mul__, numbers, units)):
+        chains = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+        if seconds := 86400 * int(days or 0) + sum(map(int.__mul__, numbers, chains)):
             return seconds
     raise InputError(f"slurm.time: must be minutes, or like 4:00:00 or 2-0, got {time!r}")

@@ -1,36 +1,22 @@
 """Check settings and make the parts that they name. No data is read and no model is built."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hpcfl.algorithms import ALGORITHMS
 from hpcfl.config.arguments import check_options, savable
+from hpcfl.config.imports import SearchPath, importing_from
+from hpcfl.config.kinds import KINDS, Kind
 from hpcfl.config.overrides import Settings, apply, leaves
-from hpcfl.config.schema import Config
-from hpcfl.config.user_code import create, find
+from hpcfl.config.schema import Config, roles
+from hpcfl.config.user_code import find, search_paths
 from hpcfl.data.prepare import check_classes, check_targets, prepare
-from hpcfl.engine.hardware import EngineOptions
-from hpcfl.errors import InputError
-from hpcfl.models import MODELS
-from hpcfl.options import Choice, validate
+from hpcfl.errors import InputError, locate
+from hpcfl.options import Choice, Role, validate
 from hpcfl.parts import Parts
-from hpcfl.parts.aggregators import AGGREGATORS, Aggregator
-from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.samplers import SAMPLERS, Sampler
-from hpcfl.parts.tasks import TASKS, Task
-from hpcfl.parts.transforms import TRANSFORMS, Transform
-
-BUILT_IN: tuple[Mapping[str, Any], ...] = (
-    MODELS,
-    ALGORITHMS,
-    TASKS,
-    SAMPLERS,
-    TRANSFORMS,
-    AGGREGATORS,
-)
+from hpcfl.parts.criteria import built_in_criterion
 
 
 @dataclass(frozen=True)
@@ -38,9 +24,11 @@ class Assembly:
     config: Config
     """With the parts' defaults filled in. Only the engine's options may still be `auto`."""
     parts: Parts
-    build_model: Callable[..., Any]
+    code_folders: tuple[SearchPath, ...]
+    """Where the files that define those parts import from."""
 
-    def with_engine(self, engine: EngineOptions) -> "Assembly":
+    def with_engine(self, **changes: Any) -> "Assembly":
+        engine = self.config.engine.model_copy(update=changes)
         return replace(self, config=self.config.model_copy(update={"engine": engine}))
 
     def prepare_stores(self, with_source: bool = True) -> dict[str, Path]:
@@ -58,40 +46,70 @@ class Assembly:
 
 
 def assemble(
-    settings: Settings, objects: Mapping[str, Any], saved: Settings | None = None
+    settings: Settings,
+    objects: Mapping[str, Any],
+    saved: Settings | None = None,
+    copies: Mapping[str, Path] | None = None,
 ) -> Assembly:
-    """`saved` is the config of the run that is being resumed: `auto` then means its value."""
-    config = validate(Config, {"source": {}, **settings})
-    changes: dict[str, Any] = {}
+    """`saved` is the config of the run that is being resumed: `auto` then means its value.
 
-    def part(choice: Choice, base: type[Any], built_in: Mapping[str, Any], place: str) -> Any:
-        made, changes[place] = create(choice, base, built_in, objects, place)
-        return made
-
-    chain = [
-        create(choice, Transform, TRANSFORMS, objects, f"client.transforms.{number}")
-        for number, choice in enumerate(config.client.transforms)
-    ]
-    parts = Parts(
-        algorithm=part(config.algorithm, Algorithm, ALGORITHMS, "algorithm"),
-        task=part(config.task, Task, TASKS, "task"),
-        sampler=part(config.server.sampler, Sampler, SAMPLERS, "server.sampler"),
-        transforms=tuple(transform for transform, _ in chain),
-        aggregator=part(config.server.aggregator, Aggregator, AGGREGATORS, "server.aggregator"),
-    )
+    `copies` holds the copy to load in place of each Python file that the settings name.
+    """
+    config, copies = validate(Config, {"source": {}, **settings}), copies or {}
+    settings, parts = config.settings(), Parts()
+    for kind in KINDS:
+        made = []
+        for place, table in kind.tables(settings):
+            options = _choice_at(config, place).options
+            with importing_from(search_paths(table, copies)):
+                part, defaults = _create(kind, table["name"], options, objects, copies, place)
+            table.update(defaults | options)
+            made.append(part)
+        setattr(parts, kind.name, tuple(made) if kind.chain else next(iter(made), None))
+    if config.loss.criterion is None:
+        parts.criterion = built_in_criterion(**settings["loss"])
     if not parts.task.better or set(parts.task.better.values()) - {"higher", "lower"}:
         raise InputError(
             f'{config.task.name}: better must give "higher" or "lower" for each metric'
         )
-    build = find(config.model.name, MODELS, objects, "model.name")
-    options = check_options(build, config.model.options, "model", skip=2)
-    changes["model"] = {"name": config.model.name, **savable(options), **config.model.options}
-    changes["client.transforms"] = [table for _, table in chain]
+    settings = apply(settings, _settled(config, saved or {}))
+    return Assembly(validate(Config, settings), parts, search_paths(settings, copies))
 
-    given, before = dict(leaves(config.settings())), dict(leaves(saved or {}))
-    autos = {"partition.seed": config.seed, "client.horizon": max(1, config.rounds)}
-    for key in ("client.horizon", "engine.device", "engine.stack_size", "engine.threads"):
-        autos[key] = before.get(key, autos.get(key, "auto"))
-    changes.update({key: value for key, value in autos.items() if given[key] == "auto"})
-    config = validate(Config, apply(config.settings(), list(changes.items())))
-    return Assembly(config, parts, functools.partial(build, **options))
+
+def _choice_at(config: Config, place: str) -> Choice:
+    value: Any = config
+    for step in place.split("."):
+        value = value[int(step)] if isinstance(value, list) else getattr(value, step)
+    return value
+
+
+def _create(
+    kind: Kind,
+    name: str,
+    options: Mapping[str, Any],
+    objects: Mapping[str, Any],
+    copies: Mapping[str, Path],
+    place: str,
+) -> tuple[Any, dict[str, Any]]:
+    """The part, and the values of all its options that a config can hold."""
+    maker = find(name, kind.built_in, objects, f"{place}.name", copies)
+    if (base := kind.base) is None:
+        options = check_options(maker, options, place, skip=2)
+        return functools.partial(maker, **options), savable(options)
+    if not (isinstance(maker, type) and issubclass(maker, base)):
+        raise InputError(f"{place}.name: {name} must be a subclass of hpcfl.{base.__name__}")
+    options = check_options(maker, options, place)
+    try:
+        return maker(**options), savable(options)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{place}: {locate(error)}") from error
+
+
+def _settled(config: Config, saved: Settings) -> list[tuple[str, Any]]:
+    """A value for each `auto` that follows from another option, or that was settled before."""
+    values = {"partition.seed": config.seed, "client.horizon": max(1, config.rounds)}
+    values |= {key: value for key, value in leaves(saved) if Role.SETTLED_ONCE in roles(key)}
+    given = dict(leaves(config.settings()))
+    return [(key, value) for key, value in values.items() if given.get(key) == "auto"]

@@ -4,16 +4,11 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hpcfl.algorithms import ALGORITHMS
 from hpcfl.config.arguments import savable
+from hpcfl.config.kinds import KINDS
 from hpcfl.config.overrides import Settings
 from hpcfl.config.schema import Config
-from hpcfl.models import MODELS
 from hpcfl.options import validate
-from hpcfl.parts.aggregators import AGGREGATORS
-from hpcfl.parts.samplers import SAMPLERS
-from hpcfl.parts.tasks import TASKS
-from hpcfl.parts.transforms import TRANSFORMS
 
 
 def with_defaults(saved: Mapping[str, Any]) -> Settings:
@@ -35,18 +30,11 @@ def without_defaults(config: Config) -> Settings:
 
 def _built_in_parts(settings: Settings) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Each one's table and defaults. Those of a user's part may change with its code."""
-    tables: list[tuple[dict[str, Any], Mapping[str, Any]]] = [
-        (settings["model"], MODELS),
-        (settings["algorithm"], ALGORITHMS),
-        (settings["task"], TASKS),
-        (settings["server"]["sampler"], SAMPLERS),
-        (settings["server"]["aggregator"], AGGREGATORS),
-        *((table, TRANSFORMS) for table in settings["client"]["transforms"]),
-    ]
-    for table, built_in in tables:
-        if part := built_in.get(table["name"]):
-            parameters = inspect.signature(part).parameters.values()
-            yield table, savable({parameter.name: parameter.default for parameter in parameters})
+    for kind in KINDS:
+        for _, table in kind.tables(settings):
+            if part := kind.built_in.get(table["name"]):
+                parameters = inspect.signature(part).parameters.values()
+                yield table, savable({p.name: p.default for p in parameters})
 
 
 def _pruned(table: Mapping[str, Any]) -> Settings:

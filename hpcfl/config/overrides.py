@@ -10,19 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from hpcfl.config.kinds import part_tables
+from hpcfl.config.schema import roles
 from hpcfl.config.user_code import OBJECT_PREFIX, file_of
 from hpcfl.data.names import NAMED_SETS
 from hpcfl.errors import InputError
-from hpcfl.options import suggest
+from hpcfl.options import Role, suggest
 
 Settings = dict[str, Any]
 Origin = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _RECIPES = Path(__file__).parent.parent / "recipes"
 _MOST_BYTES = 1 << 20
-NAMED_TABLES = ("model", "algorithm", "task", "server.sampler", "server.aggregator")
-FREE_TABLES = ("checkpoint.", "tensorboard.")
-"""The options that do not make another run."""
 
 
 def split_origin(first: Origin = None, *overrides: str) -> tuple[Origin, tuple[str, ...]]:
@@ -136,7 +135,7 @@ def _in_full(key: str, value: Any) -> str:
     """`model=lenet` is short for `model.name=lenet`, and `source=mnist` for its `dataset`."""
     if value is None:
         return key
-    if key in NAMED_TABLES:
+    if key in part_tables():
         return f"{key}.name"
     return f"{key}.dataset" if is_data_table(key) and not isinstance(value, Mapping) else key
 
@@ -194,13 +193,10 @@ def anchor(settings: Settings, folder: Path) -> Settings:
             return f"{absolute(file)}:{value.rpartition(':')[2]}"
         if key == "model.init":
             return absolute(value) if is_path(value) or value.endswith(".safetensors") else value
-        if key.startswith(("source.", "target.", "targets.")):
-            is_dataset = key.endswith(".dataset") and value not in NAMED_SETS
-            if key.endswith((".root", ".photos")) or (
-                is_dataset and (is_path(value) or Path(value).suffix)
-            ):
-                return absolute(value)
-        return value
+        table, _, name = key.rpartition(".")
+        if name == "dataset" and is_data_table(table) and value not in NAMED_SETS:
+            return absolute(value) if is_path(value) or Path(value).suffix else value
+        return absolute(value) if Role.PATH in roles(key) else value
 
     return visit(settings, "")
 

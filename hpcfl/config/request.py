@@ -4,13 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import pickle
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from hpcfl.config.arguments import savable
 from hpcfl.config.fingerprint import fingerprint
-from hpcfl.config.overrides import NAMED_TABLES, Settings, apply, data_tables, leaves
+from hpcfl.config.kinds import KINDS, part_tables
+from hpcfl.config.overrides import Settings, apply, data_tables, leaves
 from hpcfl.config.user_code import OBJECT_PREFIX
 from hpcfl.errors import InputError
 
@@ -28,6 +33,32 @@ class Request:
     """The class or function behind each `python:Name`."""
     digests: dict[str, str] = field(default_factory=dict)
     """A hash of each one's source."""
+
+
+@dataclass(frozen=True)
+class PackedRequest:
+    """A request on its way to the ranks. Whoever passes it on needs no torch and no user's code."""
+
+    pickled: bytes
+    out: Path
+    pretrained: Path | None = None
+    log: Path | None = None
+    """Where the run's output goes, in place of the caller's."""
+    copies: dict[str, Path] = field(default_factory=dict)
+    """For the user's files and the folders that they import from, the copy to use instead."""
+    settings: Settings = field(default_factory=dict)
+    """Every option, for writing the folder of a run whose pretraining diverged."""
+
+    def unpack(self) -> Request:
+        for original, copy in self.copies.items():
+            if not original.endswith(".py") and str(copy) not in sys.path:
+                place = sys.path.index(original) if original in sys.path else len(sys.path)
+                sys.path.insert(place, str(copy))
+        return pickle.loads(self.pickled)
+
+
+def pack(request: Request, **more: Any) -> PackedRequest:
+    return PackedRequest(cloudpickle.dumps(request), request.out, request.pretrained, **more)
 
 
 def make_request(
@@ -54,13 +85,14 @@ def make_request(
         return {"name": name, **options}
 
     settings, given = apply(settings, []), dict(leaves(settings))
-    for place in NAMED_TABLES:
+    for place in part_tables():
         if not isinstance(value := given.get(f"{place}.name", ""), str | int | float | dict | list):
             beside = [(k, v) for k, v in given.items() if k.startswith(f"{place}.")]
             changes = [(place, table_for(value)), *(c for c in beside if c[0] != f"{place}.name")]
             settings = apply(apply(settings, [(place, None)]), changes)
-    if isinstance(chain := given.get("client.transforms"), list):
-        settings["client"]["transforms"] = [table_for(transform) for transform in chain]
+    for place in (kind.place for kind in KINDS if kind.chain):
+        if isinstance(chain := given.get(place), list):
+            settings = apply(settings, [(place, [table_for(part) for part in chain])])
     for place, table in data_tables(settings).items():
         if isinstance(table, dict):
             _save_data(table, place)
@@ -130,7 +162,5 @@ def _arguments(part: Any) -> dict[str, Any]:
     )
 
 
-def _built_in_name(kind: Any) -> str | None:
-    from hpcfl.config.assembly import BUILT_IN
-
-    return next((name for table in BUILT_IN for name, v in table.items() if v is kind), None)
+def _built_in_name(part: Any) -> str | None:
+    return next((name for kind in KINDS for name, v in kind.built_in.items() if v is part), None)

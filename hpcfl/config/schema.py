@@ -1,21 +1,22 @@
-"""Every option of a run. Each table is declared beside the code that uses it."""
+"""Every option of a run, and its roles. Nothing here imports torch.
 
-from typing import Any, Self
+The tables that the data and the engine use are declared beside them.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import Field, model_validator
 
-from hpcfl.data.inputs import InputOptions
-from hpcfl.data.options import DataOptions
+from hpcfl.data.options import DataOptions, InputOptions
 from hpcfl.data.partitions import PartitionOptions
-from hpcfl.engine.hardware import EngineOptions
-from hpcfl.engine.options import ClientOptions, ServerOptions
-from hpcfl.experiment.early_stopping import EvaluateOptions
-from hpcfl.experiment.finetuning import FinetuneOptions
-from hpcfl.models.network import ModelOptions
-from hpcfl.options import Choice, Options, Whole
-from hpcfl.parts.criteria import LossOptions
-from hpcfl.runs.checkpoints import CheckpointOptions
-from hpcfl.runs.tensorboard import TensorboardOptions
+from hpcfl.engine.options import ClientOptions, EngineOptions, LossOptions, ServerOptions
+from hpcfl.options import BelowOne, Choice, Count, NonNegative, Options, Positive, Role, Whole
+
+_PROBLEM = Role.PROBLEM | Role.CONDITION
+_TARGET = _PROBLEM | Role.SHAPES_FLOOR | Role.AFTER_PRETRAINING
+_FINETUNING = Role.TUNED | Role.SHAPES_FLOOR | Role.AFTER_PRETRAINING
 
 
 class AlgorithmChoice(Choice):
@@ -26,30 +27,87 @@ class TaskChoice(Choice):
     name: str = "classification"
 
 
+class ModelOptions(Choice):
+    name: str = "mlp"
+    """`linear`, `mlp`, `lenet`, `cnn`, `resnet18` or `file.py:build`."""
+    init: str | None = None
+    """Starting weights: a safetensors file, or a Hugging Face name."""
+    head: str | None = None
+    """The name of the Linear layer that is the head. By default, the last to run."""
+
+
+class EvaluateOptions(Options):
+    every: Whole = 1
+    """Evaluate the global model every so many rounds, and after the last. 0: only then."""
+    gradient_statistics: bool = False
+    """In those rounds, also measure the cohort's gradient norm and variance."""
+    patience: Count | None = None
+    """Stop after so many rounds without a better validation score, and keep the best weights."""
+    probe_every: Count | None = None
+    """Fine-tune a head on the target every so many rounds. It only reports."""
+
+
+class FinetuneOptions(Options):
+    mode: Annotated[Literal["head", "full"], Role.CONDITION] = "head"
+    """Train a new head on frozen features, or the whole model with it."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """As for clients."""
+    lr: Positive = 0.005
+    """The new head's rate."""
+    features_lr: Positive = 0.0005
+    """For `full`: the rate of all other layers."""
+    momentum: BelowOne = 0.0
+    """For `sgd`."""
+    weight_decay: NonNegative = 1e-4
+    """Added to the gradient as `weight_decay * w`."""
+    batch_size: Count = 128
+    """The last batch of an epoch may be shorter."""
+    epochs: Count | None = None
+    """By default 20, or more where that is under 500 steps. The last weights are scored."""
+    shots: Annotated[Count | None, Role.CONDITION] = None
+    """Use only this many labelled samples of each class, drawn by the seed."""
+    floor: bool = True
+    """Also fine-tune the initial weights, to show what pretraining added."""
+
+    needs: ClassVar = {"momentum": ("optimizer", "sgd"), "features_lr": ("mode", "full")}
+
+
+class CheckpointOptions(Options):
+    every: Count | None = None
+    """Save every so many rounds. There is always a save at the end, and on a signal."""
+    minutes: Positive = 10.0
+    """Save when this long has passed since the last save."""
+
+
+class TensorboardOptions(Options):
+    enabled: bool = False
+    """Also write each round's metrics to the run's `tensorboard` folder. Needs that extra."""
+
+
 class Config(Options):
     seed: Whole = 0
     """Every random draw follows from it."""
-    rounds: Whole = 100
+    rounds: Annotated[Whole, Role.CONDITION] = 100
     """Raise it to extend a finished run."""
-    source: DataOptions
+    source: Annotated[DataOptions, _PROBLEM]
     """The data that the clients share out."""
-    target: DataOptions | None = None
+    target: Annotated[DataOptions | None, _TARGET] = None
     """The data to fine-tune on. Without it, a run is plain federated learning."""
-    targets: dict[str, DataOptions] = Field(default_factory=dict)
+    targets: Annotated[dict[str, DataOptions], _TARGET] = Field(default_factory=dict)
     """Further targets, each in a table `[targets.NAME]`."""
-    partition: PartitionOptions = PartitionOptions()
-    input: InputOptions = InputOptions()
-    model: ModelOptions = ModelOptions()
-    algorithm: AlgorithmChoice = AlgorithmChoice()
-    task: TaskChoice = TaskChoice()
-    loss: LossOptions = LossOptions()
+    partition: Annotated[PartitionOptions, Role.CONDITION] = PartitionOptions()
+    input: Annotated[InputOptions, Role.CONDITION | Role.SHAPES_FLOOR] = InputOptions()
+    model: Annotated[ModelOptions, Role.CONDITION | Role.SHAPES_FLOOR] = ModelOptions()
+    algorithm: Annotated[AlgorithmChoice, Role.TUNED] = AlgorithmChoice()
+    task: Annotated[TaskChoice, _PROBLEM | Role.SHAPES_FLOOR] = TaskChoice()
+    loss: Annotated[LossOptions, Role.TUNED] = LossOptions()
     client: ClientOptions = ClientOptions()
     server: ServerOptions = ServerOptions()
     evaluate: EvaluateOptions = EvaluateOptions()
-    finetune: FinetuneOptions = FinetuneOptions()
-    engine: EngineOptions = EngineOptions()
-    checkpoint: CheckpointOptions = CheckpointOptions()
-    tensorboard: TensorboardOptions = TensorboardOptions()
+    finetune: Annotated[FinetuneOptions, _FINETUNING] = FinetuneOptions()
+    engine: Annotated[EngineOptions, Role.CONDITION] = EngineOptions()
+    checkpoint: Annotated[CheckpointOptions, Role.IGNORED] = CheckpointOptions()
+    tensorboard: Annotated[TensorboardOptions, Role.IGNORED] = TensorboardOptions()
 
     @model_validator(mode="after")
     def _probe_needs_target(self) -> Self:
@@ -75,3 +133,30 @@ class Config(Options):
     def idle_options(self) -> list[str]:
         tables = {name: table for name, table in self if isinstance(table, Options)}
         return [f"{name}.{text}" for name, table in tables.items() for text in table.idle_options()]
+
+
+@functools.cache
+def roles(key: str) -> Role:
+    """Of a dotted key, such as `client.lr`: its own, and those of the tables that it is in."""
+    found, steps = Role(0), iter(key.split("."))
+    table: type[Options] | None = Config
+    while table and (declared := table.model_fields.get(next(steps, ""))):
+        found |= next((note for note in declared.metadata if isinstance(note, Role)), Role(0))
+        kinds = get_args(declared.annotation) or (declared.annotation,)
+        table = next((k for k in kinds if isinstance(k, type) and issubclass(k, Options)), None)
+        if get_origin(declared.annotation) is dict:
+            next(steps, "")  # The name in `targets.NAME`.
+    return found
+
+
+def without(role: Role, settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The settings less the options that have a role, and less the tables that this empties."""
+    kept = {}
+    for key, value in settings.items():
+        if role & roles(f"{prefix}{key}"):
+            continue
+        if not (isinstance(value, dict) and value):
+            kept[key] = value
+        elif inner := without(role, value, f"{prefix}{key}."):
+            kept[key] = inner
+    return kept

@@ -1,4 +1,4 @@
-"""Find a replaceable part (a model, an algorithm, a sampler...) and check its options.
+"""Find the class or function that a part's name stands for, and load the user's file for it.
 
 A part's name is a built-in's, `file.py:Name`, or `python:Name` for an object passed from Python.
 """
@@ -8,15 +8,13 @@ import sys
 import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from hpcfl.config.arguments import check_options, savable
+from hpcfl.config.imports import SearchPath, edition
 from hpcfl.errors import InputError, locate
-from hpcfl.options import Choice, suggest
+from hpcfl.options import suggest
 
 OBJECT_PREFIX = "python:"
-
-Part = TypeVar("Part")
 
 
 def file_of(name: str) -> Path | None:
@@ -25,8 +23,34 @@ def file_of(name: str) -> Path | None:
     return Path(path) if path.endswith(".py") and attribute else None
 
 
-def find(name: str, built_in: Mapping[str, Any], objects: Mapping[str, Any], place: str) -> Any:
-    """The class or function that `name` stands for."""
+def _texts(value: Any) -> list[str]:
+    """Every text in some settings, however deep."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def named_files(settings: Mapping[str, Any]) -> set[Path]:
+    """The Python files that some settings name."""
+    return {file for text in _texts(settings) if (file := file_of(text))}
+
+
+def search_paths(settings: Mapping[str, Any], copies: Mapping[str, Path]) -> tuple[SearchPath, ...]:
+    """For each folder with a file that the settings name: the folder of its copy, then itself."""
+    found = {(copies.get(str(file), file).parent, file.parent) for file in named_files(settings)}
+    return tuple(sorted(found))
+
+
+def find(
+    name: str,
+    built_in: Mapping[str, Any],
+    objects: Mapping[str, Any],
+    place: str,
+    copies: Mapping[str, Path],
+) -> Any:
+    """Call this while `importing_from` the search path of the file in `name`, if there is one."""
     if name in objects:
         return objects[name]
     if name in built_in:
@@ -38,10 +62,12 @@ def find(name: str, built_in: Mapping[str, Any], objects: Mapping[str, Any], pla
         )
     path = file_of(name)
     if path is None:
-        raise InputError(
-            f"{place}: {name!r} is unknown; {suggest(name, built_in)}, or give file.py:Name"
-        )
-    module, attribute = _load(path, place), name.rpartition(":")[2]
+        others = f"{suggest(name, built_in)}, or " if built_in else ""
+        raise InputError(f"{place}: {name!r} is unknown; {others}give file.py:Name")
+    module, attribute = (
+        _load(copies.get(str(path), path), path.parent, place),
+        name.rpartition(":")[2],
+    )
     if not callable(getattr(module, attribute, None)):
         defined = [
             key
@@ -52,28 +78,8 @@ def find(name: str, built_in: Mapping[str, Any], objects: Mapping[str, Any], pla
     return getattr(module, attribute)
 
 
-def create(
-    choice: Choice,
-    base: type[Part],
-    built_in: Mapping[str, Any],
-    objects: Mapping[str, Any],
-    place: str,
-) -> tuple[Part, dict[str, Any]]:
-    """The chosen part, and its table with every default filled in."""
-    kind = find(choice.name, built_in, objects, f"{place}.name")
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise InputError(f"{place}.name: {choice.name} must be a subclass of hpcfl.{base.__name__}")
-    options = check_options(kind, choice.options, place)
-    try:
-        part = kind(**options)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{place}: {locate(error)}") from error
-    return part, {"name": choice.name, **savable(options), **choice.options}
-
-
-def _load(path: Path, place: str) -> types.ModuleType:
+def _load(path: Path, home: Path, place: str) -> types.ModuleType:
+    """`home` is the folder of the original, if `path` is a copy."""
     try:
         source = path.read_bytes()
     except OSError as error:
@@ -81,12 +87,11 @@ def _load(path: Path, place: str) -> types.ModuleType:
             f"{place}: cannot read {path} ({error.strerror}); check the path"
         ) from None
     # Named by content and compiled here: a stale .pyc could run other code than the run records.
-    name = f"hpcfl_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    identity = repr((path, home, edition((path.parent, home)))).encode() + source
+    name = f"hpcfl_user_{hashlib.sha256(identity).hexdigest()[:16]}"
     if name not in sys.modules:
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
         try:
             exec(compile(source, str(path), "exec"), vars(module))
         except BaseException as error:

@@ -6,26 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpcfl.data.options import InputOptions
 from hpcfl.data.store import Store
 from hpcfl.errors import InputError
-from hpcfl.options import Count, Options, Positive, Whole
-
-
-class InputOptions(Options):
-    size: Count | None = None
-    """Resize images to this height and width. By default, to the source's."""
-    channels: Count | None = None
-    """1 or 3. By default, the source's."""
-    mean: float | list[float] = 0.0
-    """Subtracted from images in 0-1: one number, or one for each channel."""
-    std: Positive | list[Positive] = 1.0
-    """Divides the images after that."""
-    crop: Whole = 0
-    """In pretraining, shift each image at random by up to this many pixels."""
-    flip: bool = False
-    """In pretraining, mirror each image with probability one half."""
-    tokens: bool = False
-    """Pass `x` on as integers, for a model that starts with an embedding."""
 
 
 @dataclass(frozen=True)

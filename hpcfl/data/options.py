@@ -1,4 +1,4 @@
-"""The options of `[source]` and `[target]`."""
+"""The options of `[source]`, `[target]` and `[input]`."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from hpcfl.errors import InputError
-from hpcfl.options import Auto, BelowOne, Count, Options, Share, suggest
+from hpcfl.options import Auto, BelowOne, Count, Options, Positive, Role, Share, Whole, suggest
 
 Domain = str | int | float
 
@@ -14,9 +14,9 @@ Domain = str | int | float
 class DataOptions(Options):
     dataset: str
     """A named set, or the path of a file, folder or archive."""
-    root: str | None = None
+    root: Annotated[str | None, Role.PATH | Role.INCIDENTAL] = None
     """The folder with a named set's files or archive. Without it, the set is downloaded."""
-    photos: str | None = None
+    photos: Annotated[str | None, Role.PATH] = None
     """For `mnist-m`: BSDS500, as a folder or archive, to blend with the MNIST in `root`."""
     images: bool | Auto = "auto"
     """Whether `x` holds images, which are scaled to 0-1 and fitted to the model's input."""
@@ -46,6 +46,23 @@ class DataOptions(Options):
     """The share of the training samples that is held out for validation."""
     drop_unseen: bool = False
     """Drop test and validation samples whose label no training sample has."""
+
+
+class InputOptions(Options):
+    size: Count | None = None
+    """Resize images to this height and width. By default, to the source's."""
+    channels: Count | None = None
+    """1 or 3. By default, the source's."""
+    mean: float | list[float] = 0.0
+    """Subtracted from images in 0-1: one number, or one for each channel."""
+    std: Positive | list[Positive] = 1.0
+    """Divides the images after that."""
+    crop: Whole = 0
+    """In pretraining, shift each image at random by up to this many pixels."""
+    flip: bool = False
+    """In pretraining, mirror each image with probability one half."""
+    tokens: bool = False
+    """Pass `x` on as integers, for a model that starts with an embedding."""
 
 
 def listed(value: Any) -> list[Any]:

@@ -1,1 +1,1 @@
-"""The round, local training and stacked layers."""
+"""Federated training. Start with `round.py`, and then `local.py`."""

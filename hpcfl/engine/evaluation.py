@@ -89,16 +89,18 @@ def evaluate_clients(
     task: Task,
     feed: Feed,
     world: World,
+    clients: np.ndarray,
     personal: Callable[[int], Mapping[str, Tensor]],
-) -> dict[str, float]:
-    """The main metric on each client's own test data: its mean, spread and worst tenth."""
-    split, (metric, better), own = feed.split, next(iter(task.better.items())), []
-    for client in range(world.rank, len(split.sizes), world.size):
-        if split.sizes[client]:
-            network.load(personal(client))
-            rows = np.arange(*split.offsets[client : client + 2])
-            own.append((client, evaluate(network, task, feed, World(), rows)[metric]))
-    scores = np.sort(in_order(world.gather(own)))
-    worst = (scores if better == "higher" else scores[::-1])[: math.ceil(len(scores) / 10)]
-    summary = {"mean": scores.mean(), "std": scores.std(), "worst": worst.mean()}
-    return {f"client_{metric}_{name}": float(value) for name, value in summary.items()}
+) -> tuple[np.ndarray, np.ndarray]:
+    """The main metric and the loss of every client that has test data of its own.
+
+    This rank scores `clients`, each with its `personal` tensors loaded into the module.
+    """
+    split, metric, own = feed.split, next(iter(task.better)), []
+    for client in clients[split.sizes[clients] > 0].tolist():
+        network.load(personal(client))
+        rows = np.arange(*split.offsets[client : client + 2])
+        scores = evaluate(network, task, feed, World(), rows)
+        own.append((client, (scores[metric], scores["loss"])))
+    main, losses = np.array(in_order(world.gather(own))).T
+    return main, losses

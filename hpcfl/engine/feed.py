@@ -74,11 +74,11 @@ class Feed:
         }
 
     def training(
-        self, clients: np.ndarray, options: ClientOptions, seed: int, round: int
+        self, clients: np.ndarray, steps: np.ndarray, options: ClientOptions, seed: int, round: int
     ) -> Schedule:
         """Each epoch is a new shuffle, keyed by the client; `steps` cuts the same stream short."""
         sizes = self.split.sizes[clients]
-        widths, steps = batch_sizes(sizes, options), step_counts(sizes, options)
+        widths = batch_sizes(sizes, options)
         rows = np.full((steps.max(), len(clients), widths.max()), -1)
         draws = np.zeros((*rows.shape, 3)) if self._inputs.augments else None
         for k, (client, size, width, count) in enumerate(

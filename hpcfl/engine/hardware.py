@@ -7,26 +7,12 @@ import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
+from hpcfl.engine.options import EngineOptions
 from hpcfl.errors import InputError
 from hpcfl.mpi.world import World
-from hpcfl.options import Auto, Count, Options
-
-
-class EngineOptions(Options):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Each rank takes GPU `local rank % visible GPUs`."""
-    precision: Literal["float32", "float64", "bfloat16"] = "float32"
-    """`bfloat16` is for products in local training; weights and sums stay in float32."""
-    stack_size: Count | Auto = "auto"
-    """The most clients that train in one kernel call. It changes the low bits."""
-    threads: Count | Auto = "auto"
-    """For each rank. `auto` is its share of the node's cores. It changes the low bits."""
-    cuda_graphs: bool = False
-    """Replay the steps of built-in algorithms as CUDA graphs. It pays with many steps a round."""
 
 
 @dataclass(frozen=True)

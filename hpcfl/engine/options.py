@@ -1,11 +1,10 @@
-"""The options of a round: what clients do, and what the server does."""
+"""The options of `[loss]`, `[client]`, `[server]` and `[engine]`. Nothing here imports torch."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from hpcfl.engine.server_optimizer import ServerOptimizerOptions
 from hpcfl.options import (
     Auto,
     BelowOne,
@@ -15,34 +14,63 @@ from hpcfl.options import (
     Options,
     Positive,
     PositiveShare,
+    Role,
     Share,
 )
+
+_OF_THE_MACHINE = Role.INCIDENTAL | Role.SETTLED_ONCE
+
+
+class LossOptions(Options):
+    adjustment: Literal["none", "logit", "fedlc", "fedrs"] = "none"
+    """How a client's class counts change its logits in training."""
+    tau: NonNegative = 1.0
+    """The strength of `logit` and `fedlc`."""
+    alpha: Share = 0.5
+    """The factor that `fedrs` gives the logit of an absent class."""
+    share_prior: bool = False
+    """Add the mixture of all clients' priors to the global model's logits. This discloses it."""
+    criterion: Choice | None = None
+    """Your own, as `file.py:Class`, in place of `adjustment`."""
+
+    needs: ClassVar = {"tau": ("adjustment", "logit", "fedlc"), "alpha": ("adjustment", "fedrs")}
+
+    @model_validator(mode="after")
+    def _refuse_combinations(self) -> Self:
+        if self.share_prior and self.adjustment != "logit":
+            raise ValueError(
+                'share_prior puts back the prior that adjustment = "logit" takes out, and would '
+                "count it twice otherwise; set that, or turn share_prior off"
+            )
+        if self.criterion and self.adjustment != "none":
+            raise ValueError("criterion takes the place of adjustment; remove one of the two")
+        return self
 
 
 class ClientOptions(Options):
     optimizer: Literal["sgd", "adam"] = "sgd"
     """It starts afresh each round. Adam has torch's betas and epsilon."""
-    lr: Positive = 0.05
+    lr: Annotated[Positive, Role.TUNED] = 0.05
     """The rate of round 1."""
-    momentum: BelowOne = 0.0
+    momentum: Annotated[BelowOne, Role.TUNED] = 0.0
     """For `sgd`."""
-    weight_decay: NonNegative = 0.0
+    weight_decay: Annotated[NonNegative, Role.TUNED] = 0.0
     """Added to the gradient as `weight_decay * w`, after clipping."""
-    clip_norm: Positive | None = None
+    clip_norm: Annotated[Positive | None, Role.TUNED] = None
     """Shorten each step's gradient to at most this norm."""
-    batch_size: Count | Literal["full"] = 32
+    batch_size: Annotated[Count | Literal["full"], Role.CONDITION] = 32
     """A client's last batch of an epoch may be shorter."""
-    epochs: Count = 1
+    epochs: Annotated[Count, Role.CONDITION] = 1
     """Passes over a client's samples in a round."""
-    steps: Count | None = None
+    steps: Annotated[Count | None, Role.CONDITION] = None
     """Steps in a round, in place of `epochs`."""
     schedule: Literal["constant", "step", "cosine"] = "constant"
     """How the rate changes from round to round."""
-    decay: PositiveShare = 0.1
+    decay: Annotated[PositiveShare, Role.TUNED] = 0.1
     """`step` multiplies the rate by this..."""
-    decay_every: Count = 50
+    decay_every: Annotated[Count, Role.TUNED] = 50
     """...after every so many rounds."""
-    horizon: Count | Auto = "auto"
+    horizon: Annotated[Count | Auto, Role.SETTLED_ONCE] = "auto"
     """The round of `cosine`'s lowest rate, which it then keeps. `auto` is the first `rounds`."""
     transforms: list[Choice] = Field(default_factory=list)
     """Applied to each update in turn: `clip`, `topk`, `quantise`, `flip` or `file.py:Class`."""
@@ -66,20 +94,65 @@ class ClientOptions(Options):
         return self.lr
 
 
-class ServerOptions(ServerOptimizerOptions):
-    participation: PositiveShare = 1.0
+class ServerOptions(Options):
+    optimizer: Literal["sgd", "adam", "yogi", "adagrad"] = "sgd"
+    """The adaptive ones have no bias correction, as published."""
+    lr: Annotated[Positive | None, Role.TUNED] = None
+    """By default 1 for `sgd`, which is plain averaging, and 0.01 for the others."""
+    momentum: Annotated[BelowOne, Role.TUNED] = 0.0
+    """For `sgd`."""
+    beta1: Annotated[BelowOne | None, Role.TUNED] = None
+    """By default 0.9, and 0 for `adagrad`."""
+    beta2: Annotated[BelowOne, Role.TUNED] = 0.99
+    """For `adam` and `yogi`."""
+    epsilon: Annotated[Positive, Role.TUNED] = 1e-3
+    """Added to the root of the second moment."""
+    participation: Annotated[PositiveShare, Role.CONDITION] = 1.0
     """The share of clients in a cohort, to the nearest whole number and at least one."""
     weighting: Literal["samples", "uniform"] = "samples"
     """A client's weight in the mean."""
     sampler: Choice = Choice(name="uniform")
     """`uniform`, `size`, `power` or `file.py:Class`."""
-    dropout: Share = 0.0
+    dropout: Annotated[Share, Role.CONDITION] = 0.0
     """The chance that a client drops out after it is drawn."""
     aggregator: Choice = Choice(name="mean")
     """`mean`, `median`, `trimmed` or `file.py:Class`."""
 
+    needs: ClassVar = {
+        "momentum": ("optimizer", "sgd"),
+        "beta1": ("optimizer", "adam", "yogi", "adagrad"),
+        "beta2": ("optimizer", "adam", "yogi"),
+        "epsilon": ("optimizer", "adam", "yogi", "adagrad"),
+    }
+
+    @property
+    def rate(self) -> float:
+        return self.lr or (1.0 if self.optimizer == "sgd" else 0.01)
+
+    @property
+    def first_decay(self) -> float:
+        if self.beta1 is not None:
+            return self.beta1
+        return 0.0 if self.optimizer == "adagrad" else 0.9
+
     def cohort_size(self, clients: int) -> int:
         return max(1, nearest(self.participation * clients))
+
+
+class EngineOptions(Options):
+    device: Annotated[Literal["auto", "cpu", "cuda"], _OF_THE_MACHINE | Role.FREE_IN_FINETUNING] = (
+        "auto"
+    )
+    """Each rank takes GPU `local rank % visible GPUs`."""
+    precision: Annotated[Literal["float32", "float64", "bfloat16"], Role.SHAPES_FLOOR] = "float32"
+    """`bfloat16` is for products in local training; weights and sums stay in float32."""
+    stack_size: Annotated[Count | Auto, _OF_THE_MACHINE] = "auto"
+    """The most clients that train in one kernel call. It changes the low bits, and the random
+    draws in training, such as dropout's masks. `auto` depends on the number of ranks."""
+    threads: Annotated[Count | Auto, _OF_THE_MACHINE | Role.FREE_IN_FINETUNING] = "auto"
+    """For each rank. It changes the low bits. `auto` is the rank's share of the node's cores."""
+    cuda_graphs: bool = False
+    """Replay the steps of built-in algorithms as CUDA graphs. It pays with many steps a round."""
 
 
 def nearest(count: float) -> int:

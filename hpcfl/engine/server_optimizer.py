@@ -1,48 +1,35 @@
 """How the aggregated update moves the global model (Hsu et al. 2019; Reddi et al., ICLR 2021)."""
 
-from typing import ClassVar, Literal
+from typing import Any
 
 import torch
 
-from hpcfl.options import BelowOne, Options, Positive
+from hpcfl.engine.context import Context
+from hpcfl.engine.exchange.allreduce import Received
+from hpcfl.engine.options import ServerOptions
+from hpcfl.engine.state import RunState
+from hpcfl.errors import DivergedError
 from hpcfl.parts.vector import Vector
 
 
-class ServerOptimizerOptions(Options):
-    optimizer: Literal["sgd", "adam", "yogi", "adagrad"] = "sgd"
-    """The adaptive ones have no bias correction, as published."""
-    lr: Positive | None = None
-    """By default 1 for `sgd`, which is plain averaging, and 0.01 for the others."""
-    momentum: BelowOne = 0.0
-    """For `sgd`."""
-    beta1: BelowOne | None = None
-    """By default 0.9, and 0 for `adagrad`."""
-    beta2: BelowOne = 0.99
-    """For `adam` and `yogi`."""
-    epsilon: Positive = 1e-3
-    """Added to the root of the second moment."""
-
-    needs: ClassVar = {
-        "momentum": ("optimizer", "sgd"),
-        "beta1": ("optimizer", "adam", "yogi", "adagrad"),
-        "beta2": ("optimizer", "adam", "yogi"),
-        "epsilon": ("optimizer", "adam", "yogi", "adagrad"),
-    }
-
-    @property
-    def rate(self) -> float:
-        return self.lr or (1.0 if self.optimizer == "sgd" else 0.01)
-
-    @property
-    def first_decay(self) -> float:
-        if self.beta1 is not None:
-            return self.beta1
-        return 0.0 if self.optimizer == "adagrad" else 0.9
+def apply_update(
+    context: Context, state: RunState, update: Vector, received: Received, round: int
+) -> None:
+    """Weights move through the server optimiser. Buffers never do."""
+    for name, change in _change(update, state.moments, context.server).items():
+        state.weights[name].add_(change)
+    values: dict[str, Any] = received.values
+    for name, change in values.get("statistics", {}).items():
+        state.buffers[name].add_(change)
+    for name, largest in values.get("counters", {}).items():
+        state.buffers[name].copy_(largest)
+    if not torch.stack([tensor.sum() for tensor in state.weights.values()]).sum().isfinite():
+        raise DivergedError(
+            f"diverged in round {round}: the global model is not finite. Lower server.lr"
+        )
 
 
-def server_step(
-    update: Vector, moments: dict[str, Vector], options: ServerOptimizerOptions
-) -> Vector:
+def _change(update: Vector, moments: dict[str, Vector], options: ServerOptions) -> Vector:
     """What to add to the global model. `moments` starts empty and is updated."""
     if options.optimizer == "sgd":
         if options.momentum:

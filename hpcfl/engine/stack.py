@@ -1,59 +1,146 @@
-"""The model on a stack, and the one training loop. `parts.views` documents them."""
+"""A stack of clients, as a method sees it. `parts.views.Stack` documents it."""
 
 from __future__ import annotations
 
-import copy
+import enum
 import functools
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpcfl.engine import outer
-from hpcfl.engine.clients import Clients
-from hpcfl.engine.exchange.sums import Tally
-from hpcfl.engine.feed import Schedule
-from hpcfl.engine.graphs import Replay
-from hpcfl.engine.optimizers import Optimizer
-from hpcfl.engine.rounds import Round, Workshop
+from hpcfl.engine import local
+from hpcfl.engine.context import Context
+from hpcfl.engine.exchange.outbox import Outbox
+from hpcfl.engine.options import nearest
+from hpcfl.engine.plan import Plan
+from hpcfl.engine.stack_state import StackState, copy_own, trainable
+from hpcfl.engine.steps import choose_strategy
 from hpcfl.errors import HpcflError
+from hpcfl.keys import generator, key
+from hpcfl.models.seeding import seeded
 from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.checks import expect, overrides, sample_losses, shape_of
-from hpcfl.parts.criteria import adjust
-from hpcfl.parts.vector import Vector, copied
-from hpcfl.parts.views import Batch
-from hpcfl.stacking.call import Call
+from hpcfl.parts.checks import expect, sample_losses, shape_of
+from hpcfl.parts.vector import Vector
+from hpcfl.parts.views import Batch, Value
+from hpcfl.stacking.call import Call, StandIn
 from hpcfl.stacking.kernels.products import affine
 
 
-class Stack(Clients):
+class Mode(enum.Enum):
+    TRAINING = enum.auto()
+    BORROWING = enum.auto()
+    """At other weights, with the clients' own buffers and state. No call changes a buffer."""
+    MEASURING = enum.auto()
+    """Like that, and without dropout."""
+
+
+class Stack:
     def __init__(
         self,
-        shop: Workshop,
-        round: Round,
-        tally: Tally,
-        clients: np.ndarray,
-        kept: Mapping[str, Tensor],
+        context: Context,
+        plan: Plan,
+        shared: SimpleNamespace,
+        outbox: Outbox,
+        state: StackState,
+        mode: Mode = Mode.TRAINING,
     ) -> None:
-        super().__init__(shop, round, tally, clients, kept)
-        self._step_losses: list[Tensor] = []
-        self._stand_ins: dict[str, outer.InPlace] = {}
-        self._training = self._updates_buffers = True
+        self.context, self.plan, self.outbox, self.state = context, plan, outbox, state
+        self.round, self.lr, self.shared, self._mode = plan.round, plan.lr, shared, mode
+        self.first_loss: Tensor | None = None
+        """The first that a step works out, which is its criterion before any penalty."""
+
+    # What the clients hold
+
+    @property
+    def clients(self) -> np.ndarray:
+        return self.state.clients
+
+    @property
+    def weights(self) -> Vector:
+        if self.state.weights is None:
+            self.state.weights = self.state.start.map(trainable)
+        return self.state.weights
+
+    @weights.setter
+    def weights(self, weights: Vector) -> None:
+        self.state.weights = self._completed(weights.map(self._for_each).map(trainable))
+
+    @property
+    def start(self) -> Vector:
+        return self.state.start
+
+    @start.setter
+    def start(self, start: Vector) -> None:
+        self.state.start = start
+
+    @property
+    def own(self) -> SimpleNamespace:
+        return self.state.own
+
+    @own.setter
+    def own(self, own: SimpleNamespace) -> None:
+        self.state.own = copy_own(own)
+
+    @property
+    def update(self) -> Vector:
+        if self.state.update is None:
+            return self.weights.only(self.sent_names) - self.start.only(self.sent_names)
+        return self.state.update
+
+    @update.setter
+    def update(self, update: Vector) -> None:
+        self.state.update = update
+
+    @property
+    def sent_names(self) -> list[str]:
+        personal = set(self.context.traffic.personal)
+        return [name for name in self.plan.start_weights if name not in personal]
+
+    # What the clients are
+
+    @property
+    def class_counts(self) -> Tensor:
+        if self.state.class_counts is None:
+            counts = self.context.feed.class_counts(self.clients, self.context.network.outputs)
+            self.state.class_counts = self.put(counts)
+        return self.state.class_counts
+
+    @property
+    def sizes(self) -> Tensor:
+        return self.put(self.context.feed.split.sizes[self.clients])
+
+    @property
+    def population_weights(self) -> Tensor:
+        return self.put(self.context.population_weights[self.clients])
+
+    @property
+    def effective_steps(self) -> Tensor:
+        options, steps = self.context.client, self.plan.steps_of(self.clients)
+        r = options.momentum if options.optimizer == "sgd" else 0.0
+        return self.put((steps - r * (1 - r**steps) / (1 - r)) / (1 - r))
+
+    def among(self, share: float) -> Tensor:
+        members = _fixed_share(self.context.seed, len(self.context.population_weights), share)
+        return self.context.feed.put(members[self.clients])
 
     # The model
 
     def outputs(self, batch: Batch) -> Tensor:
-        return self._run(batch, None)
+        return self.forward(batch)
 
     def features(self, batch: Batch) -> Tensor:
         seen: list[Tensor] = []
-        self._run(batch, seen)
-        return seen[-1].to(self._shop.hardware.dtype)
+        self.forward(batch, features=seen)
+        return seen[-1].to(self.context.hardware.dtype)
 
     def head(self, features: Tensor) -> Tensor:
-        network = self._shop.network
+        network = self.context.network
         weight, *bias = (
             self.weights.get(name, own.expand(len(features), *own.shape))
             for own in network.head.parameters()
@@ -63,25 +150,22 @@ class Stack(Clients):
         return affine(features, weight, bias[0] if bias else None)
 
     def criterion(self, batch: Batch, outputs: Tensor | None = None) -> Tensor:
-        if outputs is None:
-            outputs = self.outputs(batch)
-        if self._shop.loss.adjustment != "none":
-            outputs = adjust(outputs, self.class_counts, self._shop.loss)
-        samples = _Flattened(batch.arrays)
-        losses = sample_losses(self._shop.parts.task, outputs.flatten(0, 1), samples)
-        loss = batch.mean(losses.view(outputs.shape[:2]))
-        self._step_losses.append(loss.detach())
-        return loss
+        criterion, task = self.context.parts.criterion, self.context.parts.task
+        outputs = self.outputs(batch) if outputs is None else outputs
+        shape, meaning = shape_of(outputs), "a tensor like the outputs"
+        adjusted = expect(criterion.adjust(outputs, self), shape, criterion, "adjust", meaning)
+        losses = sample_losses(task, adjusted.flatten(0, 1), _Flattened(batch.arrays))
+        return self._noted(batch.mean(losses.view(outputs.shape[:2])))
 
     def gradient(
         self, loss: Tensor, names: Iterable[str] | None = None, differentiable: bool = False
     ) -> Vector:
-        algorithm = self._shop.parts.algorithm
+        algorithm = self.context.parts.algorithm
         expect(loss, (len(self.clients),), algorithm, "loss", "one loss for each client, a tensor")
-        self._step_losses.append(loss.detach())
+        total = self._noted(loss).sum()
         weights = self.weights if names is None else self.weights.only(names)
         gradients = torch.autograd.grad(
-            loss.sum(), list(weights.values()), create_graph=differentiable, materialize_grads=True
+            total, list(weights.values()), create_graph=differentiable, materialize_grads=True
         )
         return Vector(dict(zip(weights, gradients, strict=True)))
 
@@ -89,132 +173,116 @@ class Stack(Clients):
         return self.gradient(loss, differentiable=True).norm()
 
     def full_gradient(self, names: Iterable[str] | None = None) -> Vector:
-        shop, wanted = self._shop, set(self.start if names is None else names)
-        probe = self.at(self._weights or self.start)
-        probe._training = False
-        for name, tensor in probe.weights.items():
-            tensor.requires_grad_(name in wanted)
-        names = [name for name in self.start if name in wanted]
-        total, sizes = Vector({}), self.sizes
-        # Where samples cannot affect each other, larger batches give the same sum sooner.
-        separate = shop.runner.obstacle is None and not shop.network.batch_norms()
-        schedule = shop.feed.measuring(self.clients, shop.client, 32 if separate else 1)
-        with torch.enable_grad(), self.keyed("measuring"):
-            for batch in shop.feed.batches(schedule):
-                active = len(batch.counts)
-                probe = probe._first(active)
-                loss = probe.criterion(batch) * (batch.counts / sizes[:active])
-                gradient = probe.gradient(loss, names)
-                for name in total:
-                    total[name][:active].add_(gradient[name])
-                total = total or gradient.map(copied)
-        return total
+        wanted, now = set(self.start if names is None else names), self.state.weights or self.start
+        weights = Vector({k: t.detach().requires_grad_(k in wanted) for k, t in now.items()})
+        probe = self.view(replace(self.state, weights=weights), Mode.MEASURING)
+        return local.full_gradient(probe, [name for name in self.start if name in wanted])
+
+    # Copies of the clients
 
     def at(self, weights: Vector) -> Stack:
-        moved = copy.copy(self)
-        clients = len(self.clients)
-        moved._weights = weights.map(
-            lambda t: t.detach().expand(clients, *t.shape[1:]).requires_grad_()
-        )
-        moved._updates_buffers, moved._step_losses = False, []
-        return moved
+        def own_copy(tensor: Tensor) -> Tensor:
+            rows = tensor[:1] if tensor.stride(0) == 0 else tensor  # One will do for all.
+            return self._for_each(rows.detach().clone()).requires_grad_()
 
-    def _run(self, batch: Batch, features: list[Tensor] | None) -> Tensor:
-        hardware = self._shop.hardware
+        state = replace(self.state, weights=self._completed(weights.map(own_copy)))
+        return self.view(state, Mode.BORROWING)
+
+    def draw(self, share: float) -> Stack | None:
+        cohort = self.plan.cohort
+        order = generator(self.context.seed, "draw", self.round).permutation(cohort)
+        chosen = np.isin(self.clients, order[: math.ceil(round(share * len(cohort), 9))])
+        if not chosen.any():
+            return None
+        index = self.context.feed.put(np.flatnonzero(chosen))
+        return self.view(self.state.select(self.clients[chosen], index))
+
+    def train(self, algorithm: Algorithm) -> None:
+        if self._mode is not Mode.TRAINING:
+            self.state, self._mode = self.state.clone(), Mode.TRAINING
+        context = self.context
+        strategy = choose_strategy(
+            algorithm, context.parts, context.client, context.runner, context.hardware, False
+        )
+        local.train(self, algorithm, strategy)
+
+    # What the clients send
+
+    def mean(self, name: str, value: Value) -> None:
+        self._send("mean", name, value)
+
+    def total(self, name: str, value: Value) -> None:
+        self._send("total", name, value)
+
+    def maximum(self, name: str, value: Value) -> None:
+        self._send("maximum", name, value)
+
+    def log(self, name: str, value: Tensor) -> None:
+        if name == local.TRAIN_LOSS:
+            raise HpcflError(f"the metric {name!r} is logged already; give yours another name")
+        algorithm, meaning = self.context.parts.algorithm, "one number for each client, a tensor"
+        expect(value, (len(self.clients),), algorithm, f"log({name!r})", meaning)
+        self.outbox.log(name, value, self.clients)
+
+    # For the engine
+
+    def view(self, state: StackState, mode: Mode | None = None) -> Stack:
+        return Stack(self.context, self.plan, self.shared, self.outbox, state, mode or self._mode)
+
+    def forward(
+        self,
+        batch: Batch,
+        stand_ins: Mapping[str, StandIn] | None = None,
+        features: list[Tensor] | None = None,
+    ) -> Tensor:
+        hardware = self.context.hardware
         call = Call(
-            {**self.weights, **self.buffers},
+            {**self.weights, **self.state.buffers},
             batch.mask,
-            self._training,
-            self._updates_buffers,
-            hardware.low_precision,
-            self._stand_ins,
-            features,
+            training=self._mode is not Mode.MEASURING,
+            updates_buffers=self._mode is Mode.TRAINING,
+            low_precision=hardware.low_precision,
+            stand_ins=stand_ins or {},
+            features=features,
         )
-        return self._shop.runner(batch.x, call).to(hardware.dtype)
+        return self.context.runner(batch.x, call).to(hardware.dtype)
 
-    # Training
+    def keyed(self, purpose: str) -> Any:
+        """A context in which random draws follow from the seed, the round and this stack."""
+        draw = key(self.context.seed, purpose, self.round, int(self.clients[0]))
+        return seeded(draw, self.context.hardware.device)
 
-    def train(self, algorithm: Algorithm, only_for_mean: bool = False) -> None:
-        """`only_for_mean`: nothing but the clients' weighted mean update will be asked for."""
-        shop, options = self._shop, self._shop.client
-        optimizer = Optimizer(options.optimizer, self.lr, options.momentum, options.weight_decay)
-        schedule = shop.feed.training(self.clients, options, shop.seed, self.round)
-        self._choose_stand_ins(algorithm, schedule, only_for_mean)
-        self._weights = self.weights  # They must exist before views of them are taken.
-        losses, active, replay = torch.zeros_like(self.train_loss), self, Replay()
-        # A graph repeats kernels, not Python, and only our own methods are known to need none.
-        graphs = shop.hardware.graphs and type(algorithm).__module__.startswith("hpcfl.")
-        graphs &= shop.runner.obstacle is None
-        with self.keyed("steps"):
-            for batch in shop.feed.batches(schedule):
-                if len(batch.counts) < len(active.clients):
-                    self._adopt_own(active)
-                    active = self._first(len(batch.counts))
-                step = functools.partial(active._differentiate, algorithm)
-                gradient, loss = replay(step, batch) if graphs else step(batch)
-                outer.step(active.weights, gradient, self._stand_ins, optimizer)
-                losses[: len(loss)].addcmul_(loss, batch.counts)
-        self._adopt_own(active)
-        self.train_loss = losses / self._put(schedule.counts.sum(0))
-        self._update, self._stand_ins = None, {}
+    def put(self, array: np.ndarray) -> Tensor:
+        """On the device, in the weights' type."""
+        return self.context.feed.put(array).to(self.context.hardware.dtype)
 
-    def _choose_stand_ins(
-        self, algorithm: Algorithm, schedule: Schedule, only_for_mean: bool
-    ) -> None:
-        options, linear_rows = self._shop.client, self._shop.runner.linear_rows
-        plain = options.optimizer == "sgd" and not (options.momentum or options.clip_norm)
-        custom = overrides(algorithm, Algorithm, "loss", "gradient")
-        if custom or not plain or self._shop.hardware.low_precision or self._shop.hardware.graphs:
-            return
-        if only_for_mean and len(self.clients) > 1 and not options.weight_decay:
-            samples = int(schedule.counts.max(1).sum())
-            self._factored = {
-                name: outer.Factored(self.start[name][0], len(self.clients), samples * rows)
-                for name, rows in linear_rows.items()
-                if name not in self._personal
-                and outer.Factored.pays(self.start[name].shape[1:], samples * rows)
-            }
-        self._stand_ins = {
-            name: self._factored.get(name) or outer.InPlace(self.weights[name])
-            for name in linear_rows
-        }
+    def _noted(self, loss: Tensor) -> Tensor:
+        if self.first_loss is None:
+            self.first_loss = loss.detach()
+        return loss
 
-    @torch.enable_grad()
-    def _differentiate(self, algorithm: Algorithm, batch: Batch) -> tuple[Vector, Tensor]:
-        """A step's gradient, and its criterion before any penalty."""
-        self._step_losses = []
-        if self._stand_ins:
-            gradient = outer.gradient(self.criterion(batch), self.weights, self._stand_ins)
-        else:
-            weights, gradient = self.weights, algorithm.gradient(self, batch)
-            if self.weights is not weights:
-                raise HpcflError(
-                    f"{type(algorithm).__name__} assigns stack.weights inside a step; use "
-                    "stack.at(weights) there, or assign them before or after training"
-                )
-            expect(gradient, shape_of(weights), algorithm, "gradient", "a Vector like the weights")
-            gradient = gradient.map(Tensor.detach)
-        if limit := self._shop.client.clip_norm:
-            gradient = gradient * (limit / gradient.norm().clamp(min=limit))
-        return gradient, (self._step_losses or [torch.zeros_like(batch.counts)])[0]
+    def _for_each(self, tensor: Tensor) -> Tensor:
+        return tensor.expand(len(self.clients), *tensor.shape[1:])
 
-    def take_update(self) -> Vector:
-        """The update to send. Unless a method has assigned one, it takes the weights' memory."""
-        if self._update is None and not self._shop.parts.transforms:
-            shares = self._put(self._round.weights_of(self.clients))
-            return Vector(
-                {
-                    name: self._factored[name].weighted_update(shares)
-                    if name in self._factored
-                    else self.weights[name].detach().sub_(self.start[name])
-                    for name in self.sent_names
-                }
+    def _completed(self, weights: Vector) -> Vector:
+        """With a copy of the present value of each parameter that it lacks."""
+        now = self.state.weights or self.start
+        if unknown := weights.keys() - now.keys():
+            raise HpcflError(
+                f"{type(self.context.parts.algorithm).__name__} gives weights for "
+                f"{min(unknown)!r}, which is no parameter that trains; take the names from "
+                "stack.weights"
             )
-        shapes, meaning = shape_of(self.start.only(self.sent_names)), "a Vector like stack.update"
-        update = expect(self.update, shapes, self._shop.parts.algorithm, "after_training", meaning)
-        for transform in self._shop.parts.transforms:
-            update = expect(transform.apply(update, self), shapes, transform, "apply", meaning)
-        return update
+        return Vector({k: weights[k] if k in weights else trainable(t) for k, t in now.items()})
+
+    def _send(self, how: str, name: str, value: Value) -> None:
+        for tensor in value.values() if isinstance(value, Vector) else [value]:
+            if not isinstance(tensor, Tensor) or tensor.shape[:1] != self.clients.shape:
+                raise HpcflError(
+                    f"{type(self.context.parts.algorithm).__name__}: stack.{how}({name!r}) needs a "
+                    f"row for each of {len(self.clients)} clients, but got {shape_of(tensor)}"
+                )
+        self.outbox.send(how, name, value, self.clients)
 
 
 class _Flattened(Mapping[str, Tensor]):
@@ -231,3 +299,8 @@ class _Flattened(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+
+@functools.lru_cache(maxsize=4)
+def _fixed_share(seed: int, clients: int, share: float) -> np.ndarray:
+    return generator(seed, "among").permutation(clients) < nearest(share * clients)

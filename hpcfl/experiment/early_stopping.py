@@ -5,21 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hpcfl.options import Count, Options, Whole
 
-
-class EvaluateOptions(Options):
-    every: Whole = 1
-    """Evaluate the global model every so many rounds, and after the last. 0: only then."""
-    gradient_statistics: bool = False
-    """In those rounds, also measure the cohort's gradient norm and variance."""
-    patience: Count | None = None
-    """Stop after so many rounds without a better validation score, and keep the best weights."""
-    probe_every: Count | None = None
-    """Fine-tune a head on the target every so many rounds. It only reports."""
-
-
-class Selection:
+class EarlyStopping:
     """The best weights so far. Of equal scores, the earliest wins."""
 
     def __init__(self, patience: int | None, better: Mapping[str, str]) -> None:
@@ -32,18 +19,20 @@ class Selection:
         self.exhausted = False
 
     def offer(self, round: int, scores: Mapping[str, float], model: Mapping[str, Tensor]) -> None:
+        """`scores` are those of the model on the validation split."""
         if self._patience is None:
             return
-        if (score := self._sign * scores[f"validation_{self._metric}"]) > self._score:
+        if (score := self._sign * scores[self._metric]) > self._score:
             self._score, self.round = score, round
             self.model = {name: tensor.clone() for name, tensor in model.items()}
         self.exhausted = round - self.round >= self._patience
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         marks = torch.tensor([self._score, self.round, self.exhausted], dtype=torch.float64)
         return {"selection/marks": marks} | {f"best/{k}": v for k, v in self.model.items()}
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tensor], device: torch.device) -> None:
         self._score, round, exhausted = state["selection/marks"].tolist()
         self.round, self.exhausted = int(round), bool(exhausted)
-        self.model = {k.removeprefix("best/"): v for k, v in state.items() if k.startswith("best/")}
+        best = (name for name in state if name.startswith("best/"))
+        self.model = {name.removeprefix("best/"): state[name].to(device) for name in best}

@@ -4,56 +4,30 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hpcfl.clock import Clock
+from hpcfl.config.schema import FinetuneOptions
 from hpcfl.data.store import Store
 from hpcfl.engine import evaluation
 from hpcfl.engine.feed import Feed
 from hpcfl.engine.hardware import Hardware
-from hpcfl.engine.optimizers import Optimizer
+from hpcfl.engine.optimizer import Optimizer
 from hpcfl.errors import DivergedError, InputError
 from hpcfl.keys import generator, key
 from hpcfl.models.network import Network, row_major
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
-from hpcfl.options import BelowOne, Count, NonNegative, Options, Positive
 from hpcfl.parts.checks import sample_losses
 from hpcfl.parts.tasks import Samples, Task
 from hpcfl.stacking.plain import one_value_rule
 
 
-class FinetuneOptions(Options):
-    mode: Literal["head", "full"] = "head"
-    """Train a new head on frozen features, or the whole model with it."""
-    optimizer: Literal["adam", "sgd"] = "adam"
-    """As for clients."""
-    lr: Positive = 0.005
-    """The new head's rate."""
-    features_lr: Positive = 0.0005
-    """For `full`: the rate of all other layers."""
-    momentum: BelowOne = 0.0
-    """For `sgd`."""
-    weight_decay: NonNegative = 1e-4
-    """Added to the gradient as `weight_decay * w`."""
-    batch_size: Count = 128
-    """The last batch of an epoch may be shorter."""
-    epochs: Count | None = None
-    """By default 20, or more where that is under 500 steps. The last weights are scored."""
-    shots: Count | None = None
-    """Use only this many labelled samples of each class, drawn by the seed."""
-    floor: bool = True
-    """Also fine-tune the initial weights, to show what pretraining added."""
-
-    needs: ClassVar = {"momentum": ("optimizer", "sgd"), "features_lr": ("mode", "full")}
-
-
 @dataclass(frozen=True)
-class Result:
+class Finetuned:
     scores: dict[str, float]
     """The task's metrics on the test split, and `validation_...` on that one."""
     weights: dict[str, Tensor]
@@ -81,6 +55,8 @@ class Target:
             )
         self._place, self._network, self._task, self._options = place, network, task, options
         self._seed, self._hardware = seed, hardware
+        self.name = place.partition(".")[2] or None
+        """Of a further target."""
         self._outputs = task.outputs(store.shapes, len(store.classes or ()))
         self._feeds = {
             name: Feed(store.splits[name], network.inputs, hardware, Clock())
@@ -91,7 +67,7 @@ class Target:
         if options.shots:
             self._rows["train"] = self._few(store, options.shots)
 
-    def finetune(self, world: World, mode: str) -> Result:
+    def finetune(self, world: World, mode: str) -> Finetuned:
         """Features are computed across the ranks. One rank trains, so the bits are the same."""
         features = self._extract(world) if mode == "head" else {}
         weights: dict[str, Tensor] = {}
@@ -104,7 +80,7 @@ class Target:
                     return self._train_head(head, features, weights)
                 return self._train_all(head, weights)
 
-        return Result(world.first(train), weights)
+        return Finetuned(world.first(train), weights)
 
     def _extract(self, world: World) -> dict[str, dict[str, Tensor]]:
         """On rank 0, each split's arrays with features in the place of `x`."""

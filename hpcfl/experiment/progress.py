@@ -8,11 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-_SHOWN = ("train_loss", "validation_accuracy", "test_accuracy", "guide_norm", "probe_accuracy")
-
-
-def show(name: str, value: float) -> str:
-    return f"{100 * value:.1f}%" if "accuracy" in name else f"{value:.4g}"
+from hpcfl.runs.metrics import CLIENT_SUMMARIES, in_words, unit_of
+from hpcfl.runs.result import Result, Score
 
 
 class Display:
@@ -25,14 +22,23 @@ class Display:
         self._console.print(text, soft_wrap=True)
 
     @contextmanager
-    def rounds(self, done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-        """Yields the function that takes each round's metrics."""
+    def rounds(
+        self, done: int, total: int, metric: str, units: Mapping[str, str]
+    ) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+        """Yields the function that takes each round's row. `metric` is the task's main one."""
+        names = (
+            "train_loss",
+            f"validation_{metric}",
+            f"test_{metric}",
+            "guide_norm",
+            f"probe_{metric}",
+        )
         latest: dict[str, Any] = {}
         printed = -1e9
 
         def summary(row: Mapping[str, Any]) -> str:
-            names = [*_SHOWN, *(() if "test_accuracy" in row else ["test_loss"])]
-            return "  ".join(f"{k.replace('_', ' ')} {show(k, row[k])}" for k in names if k in row)
+            shown = {k: in_words(row[k], unit_of(k, units)) for k in names if k in row}
+            return "  ".join(f"{name.replace('_', ' ')} {text}" for name, text in shown.items())
 
         def line(row: Mapping[str, Any]) -> None:
             nonlocal printed
@@ -54,14 +60,16 @@ class Display:
 
             yield advance
 
-    def result(self, result: Mapping[str, Any]) -> None:
-        metric = result["metric"]
-        lines = {f"source {metric}": result.get(f"source_{metric}")}
-        for name, words in (("mean", "mean"), ("std", "std"), ("worst", "worst tenth")):
-            lines[f"clients' {metric}, {words}"] = result.get(f"client_{metric}_{name}")
-        for name, scores in {"target": result, **result.get("targets", {})}.items():
-            lines[f"{name} {metric}"] = scores.get(f"target_{metric}")
-            lines[f"{name} {metric}, untrained features"] = scores.get(f"untrained_{metric}")
-        shown = {label: value for label, value in lines.items() if value is not None}
+    def result(self, result: Result) -> None:
+        metric = str(result.metric)
+        lines = {f"source {metric}": Score("source", metric)}
+        for name, words in zip(CLIENT_SUMMARIES, ("mean", "std", "worst tenth"), strict=True):
+            lines[f"clients' {metric}, {words}"] = Score("client", f"{metric}_{name}")
+        for target in (None, *result.targets):
+            label = f"{target or 'target'} {metric}"
+            lines[label] = Score("target", metric, target)
+            lines[f"{label}, untrained features"] = Score("untrained", metric, target)
+        shown = {k: v for k, score in lines.items() if (v := result.scores.get(score)) is not None}
         for label, value in shown.items():
-            self.say(f"{label:<{max(map(len, shown))}}  {show(metric, value)}")
+            words = in_words(value, unit_of(metric, result.units))
+            self.say(f"{label:<{max(map(len, shown))}}  {words}")

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpcfl.config.defaults import with_defaults
-from hpcfl.config.overrides import FREE_TABLES, differences
-from hpcfl.config.schema import Config
+from hpcfl.config.overrides import differences
+from hpcfl.config.schema import Config, roles
 from hpcfl.data.names import NAMED_SETS
 from hpcfl.errors import InputError
+from hpcfl.options import Role
 from hpcfl.runs.handover import handover
 from hpcfl.runs.run import Run
-
-AFTER_PRETRAINING = ("target.", "targets.", "finetune.")
-"""The options that pretraining never sees."""
 
 
 def require_same_run(run: Run, config: Config, extends: bool) -> None:
@@ -31,8 +29,8 @@ def require_same_pretraining(run: Run, config: Config) -> None:
     if (pretrained := handover(run)) is None:
         raise InputError(f"{run.path} is {run.status}; only a finished run can be fine-tuned")
     changed = _changes(pretrained.config, config)
-    free = (*AFTER_PRETRAINING, "engine.device", "engine.threads")
-    if changed := {k: v for k, v in changed.items() if not k.startswith(free)}:
+    free = Role.AFTER_PRETRAINING | Role.FREE_IN_FINETUNING
+    if changed := {key: pair for key, pair in changed.items() if not free & roles(key)}:
         raise InputError(
             f"fine-tuning cannot change how {run.path} was pretrained:\n{_listing(changed)}\n"
             "Set only target, targets and finetune options, or start a new run"
@@ -62,7 +60,7 @@ def require_one_name(place: str, first: str, second: str) -> None:
 
 def _changes(saved: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
     changed = differences(with_defaults(saved), config.settings())
-    return {key: pair for key, pair in changed.items() if not key.startswith(FREE_TABLES)}
+    return {key: pair for key, pair in changed.items() if Role.IGNORED not in roles(key)}
 
 
 def _listing(changed: Mapping[str, tuple[Any, Any]]) -> str:

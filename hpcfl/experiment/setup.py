@@ -1,34 +1,171 @@
-"""From a config and its source to a network and a federation that are ready to train."""
+"""From a config and its stores to all that a run works with. Nothing is written yet."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hpcfl.clock import Clock
 from hpcfl.config.assembly import Assembly
+from hpcfl.config.schema import Config
 from hpcfl.data.inputs import Inputs
-from hpcfl.data.store import Store
-from hpcfl.engine.federation import Federation
+from hpcfl.data.store import Split, Store
+from hpcfl.engine.context import Context
+from hpcfl.engine.exchange.allreduce import Allreduce
 from hpcfl.engine.feed import Feed, batch_sizes
 from hpcfl.engine.hardware import Hardware, choose_stack_size
-from hpcfl.engine.rounds import Workshop
+from hpcfl.engine.initial import initial_state
+from hpcfl.engine.state import RunState
+from hpcfl.engine.steps import choose_strategy
 from hpcfl.errors import InputError
+from hpcfl.experiment.finetuning import Target
+from hpcfl.experiment.pretraining import Pretraining
 from hpcfl.experiment.progress import Display
 from hpcfl.models.network import Network
 from hpcfl.models.pretrained import initialise
 from hpcfl.mpi.world import World
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.checks import overrides
+from hpcfl.runs.run import Run
+from hpcfl.stacking.call import Runner
 from hpcfl.stacking.runner import StackedRunner, make_runner
 
 _CLIENTS_DESCRIBED = 100
 
 
-def describe_source(assembly: Assembly, source: Store) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Prepared:
+    config: Config
+    """With nothing left at `auto`."""
+    facts: dict[str, Any]
+    network: Network
+    initial_weights: dict[str, Tensor]
+    pretraining: Pretraining | None
+    """None for a run that only fine-tunes."""
+    targets: list[Target]
+
+
+def set_up(
+    assembly: Assembly,
+    stores: Mapping[str, Path],
+    init: Path | None,
+    parent: Run | None,
+    hardware: Hardware,
+    world: World,
+    clock: Clock,
+    display: Display,
+) -> Prepared:
+    """`init` is the file of starting weights, and `parent` the run to fine-tune."""
+    config, pretraining = assembly.config, None
+    if parent:
+        source, facts = None, parent.record
+    else:
+        source = Store(stores["source"])
+        facts = _describe_source(assembly, source)
+    network = _build_network(assembly, facts["model"], init, hardware, display)
+    initial_weights = network.export()
+    if source:
+        context, state = build_engine(assembly, network, source, hardware, world, clock)
+        _announce(config, context, display)
+        if config.engine.stack_size == "auto":
+            config = assembly.with_engine(stack_size=context.stack_size).config
+        pretraining = Pretraining(config, context, state, source, display)
+    network.module.to(hardware.device)
+    task = assembly.parts.task
+    targets = [
+        Target(Store(path), place, network, task, config.finetune, config.seed, hardware)
+        for place, path in stores.items()
+        if place != "source"
+    ]
+    return Prepared(config, facts, network, initial_weights, pretraining, targets)
+
+
+def build_engine(
+    assembly: Assembly,
+    network: Network,
+    source: Store,
+    hardware: Hardware,
+    world: World,
+    clock: Clock,
+) -> tuple[Context, RunState]:
+    """Moves the network to its device."""
+    config, parts, train = assembly.config, assembly.parts, source.splits["train"]
+    if not any(p.requires_grad for p in network.module.parameters()):
+        raise InputError("model.name: the model has no parameter that trains; unfreeze some")
+    clients, runner = len(train.sizes), make_runner(network)
+    network.module.to(hardware.device)
+    feed = Feed(train, network.inputs, hardware, clock)
+    stack_size = world.first(lambda: _stack_size(assembly, network, runner, train, hardware, world))
+    state, traffic = initial_state(
+        parts, network, config.client, clients, config.seed, hardware, world, clock
+    )
+    parts.sampler.check(clients, config.server.cohort_size(clients))
+    shares = train.sizes if config.server.weighting == "samples" else np.ones(clients)
+    context = Context(
+        seed=config.seed,
+        client=config.client,
+        server=config.server,
+        parts=parts,
+        traffic=traffic,
+        network=network,
+        runner=runner,
+        strategy=choose_strategy(parts.algorithm, parts, config.client, runner, hardware),
+        stack_size=stack_size,
+        feed=feed,
+        population_weights=shares / shares.sum(),
+        hardware=hardware,
+        world=world,
+        allreduce=Allreduce(world, hardware, clock),
+        clock=clock,
+    )
+    return context, state
+
+
+def _stack_size(
+    assembly: Assembly,
+    network: Network,
+    runner: Runner,
+    train: Split,
+    hardware: Hardware,
+    world: World,
+) -> int:
+    config = assembly.config
+    if not isinstance(runner, StackedRunner):
+        return 1
+    if config.engine.stack_size != "auto":
+        return config.engine.stack_size
+    values = sum(p.numel() for p in network.module.parameters() if p.requires_grad)
+    samples = int(batch_sizes(train.sizes, config.client).max())
+    values += samples * (math.prod(network.inputs.shape) + runner.activations)
+    if overrides(assembly.parts.algorithm, Algorithm, "loss"):
+        values *= 3  # A penalty on the gradient keeps the backward pass in memory too.
+    equal = bool(config.client.steps) or train.sizes.max() <= 1.25 * train.sizes.mean()
+    cohort = config.server.cohort_size(len(train.sizes))
+    return choose_stack_size(values, cohort, world.size, equal, hardware)
+
+
+def _announce(config: Config, context: Context, display: Display) -> None:
+    world, device, clients = context.world, context.hardware.device, len(context.feed.split.sizes)
+    cohort = config.server.cohort_size(clients)
+    if context.runner.obstacle:
+        display.say(f"clients train one at a time, because {context.runner.obstacle}")
+    display.say(
+        f"{config.algorithm.name} on {config.model.name}: {clients} clients, {cohort} a round, "
+        f"in stacks of up to {context.stack_size}; {world.size} rank(s) on {device.type}"
+    )
+    display.say(f"local steps: {context.strategy}")
+    if world.size > (stacks := math.ceil(cohort / context.stack_size)):
+        display.say(f"the {world.size} ranks outnumber the {stacks} stack(s), so some stay idle")
+    if device.type == "cuda" and world.local_size > torch.cuda.device_count() > 0:
+        display.say(f"{world.local_size} ranks of a node share {torch.cuda.device_count()} GPU(s)")
+
+
+def _describe_source(assembly: Assembly, source: Store) -> dict[str, Any]:
     """What a run keeps of its source, so that fine-tuning and reports can do without the store."""
     inputs, train = Inputs.for_source(assembly.config.input, source), source.splits["train"]
     classes = len(source.classes or ())
@@ -48,7 +185,7 @@ def describe_source(assembly: Assembly, source: Store) -> dict[str, Any]:
     return facts
 
 
-def build_network(
+def _build_network(
     assembly: Assembly,
     facts: Mapping[str, Any],
     init: Path | None,
@@ -59,7 +196,7 @@ def build_network(
     config, outputs = assembly.config, facts["outputs"]
     inputs = Inputs(config.input, tuple(facts["input_shape"]), facts["images"])
     network = Network(
-        assembly.build_model, inputs, outputs, config.model.head, config.seed, hardware.dtype
+        assembly.parts.model, inputs, outputs, config.model.head, config.seed, hardware.dtype
     )
     if assembly.parts.task.categorical and network.output_shape != (outputs,):
         raise InputError(
@@ -69,71 +206,3 @@ def build_network(
     if init and (note := initialise(network, init)):
         display.say(note)
     return network
-
-
-def federate(
-    assembly: Assembly,
-    network: Network,
-    source: Store,
-    hardware: Hardware,
-    world: World,
-    clock: Clock,
-    display: Display,
-) -> tuple[Assembly, Federation]:
-    """Moves the network to its device. Returns the assembly with its stack size settled."""
-    config, train = assembly.config, source.splits["train"]
-    parameters = sum(p.numel() for p in network.module.parameters() if p.requires_grad)
-    if not parameters:
-        raise InputError("model.name: the model has no parameter that trains; unfreeze some")
-    runner = make_runner(network)
-    network.module.to(hardware.device)
-    feed = Feed(train, network.inputs, hardware, clock)
-    cohort = config.server.cohort_size(len(train.sizes))
-
-    stack_size = config.engine.stack_size
-    if not isinstance(runner, StackedRunner):
-        display.say(f"clients train one at a time, because {runner.obstacle}")
-        stack_size = 1
-    elif stack_size == "auto":
-        samples = int(batch_sizes(train.sizes, config.client).max())
-        values = parameters + samples * (math.prod(network.inputs.shape) + runner.activations)
-        if overrides(assembly.parts.algorithm, Algorithm, "loss"):
-            values *= 3  # A penalty on the gradient keeps the backward pass in memory too.
-        equal = bool(config.client.steps) or train.sizes.max() <= 1.25 * train.sizes.mean()
-        stack_size = world.first(
-            lambda: choose_stack_size(values, cohort, world.size, equal, hardware)
-        )
-    if config.engine.stack_size == "auto":
-        assembly = assembly.with_engine(config.engine.model_copy(update={"stack_size": stack_size}))
-
-    stacks = math.ceil(cohort / stack_size)
-    display.say(
-        f"{config.algorithm.name} on {config.model.name}: {len(train.sizes)} clients, {cohort} a "
-        f"round, in stacks of up to {stack_size}; {world.size} rank(s) on {hardware.device.type}"
-    )
-    if world.size > stacks:
-        display.say(f"the {world.size} ranks outnumber the {stacks} stack(s), so some stay idle")
-    if hardware.device.type == "cuda" and world.local_size > torch.cuda.device_count() > 0:
-        display.say(f"{world.local_size} ranks of a node share {torch.cuda.device_count()} GPU(s)")
-
-    shares = train.sizes if config.server.weighting == "samples" else np.ones(len(train.sizes))
-    shop = Workshop(
-        config.seed,
-        config.client,
-        config.loss,
-        assembly.parts,
-        network,
-        runner,
-        feed,
-        hardware,
-        shares / shares.sum(),
-    )
-    federation = Federation(shop, config.server, stack_size, world, clock)
-    if federation.start.model_is_personal:
-        remedy = "" if "client_test" in source.splits else ", for which set partition.test_share"
-        federation.warnings.append(
-            "part of the model stays with each client, so the global model, its test figures and "
-            f"model.safetensors have that part untrained; judge by the clients' own tests{remedy}"
-        )
-        display.say(f"warning: {federation.warnings[-1]}")
-    return assembly, federation

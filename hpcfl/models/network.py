@@ -13,16 +13,7 @@ from hpcfl.data.inputs import Inputs
 from hpcfl.errors import InputError, locate
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
-from hpcfl.options import Choice, suggest
-
-
-class ModelOptions(Choice):
-    name: str = "mlp"
-    """`linear`, `mlp`, `lenet`, `cnn`, `resnet18` or `file.py:build`."""
-    init: str | None = None
-    """Starting weights: a safetensors file, or a Hugging Face name."""
-    head: str | None = None
-    """The name of the Linear layer that is the head. By default, the last to run."""
+from hpcfl.options import suggest
 
 
 class Network:

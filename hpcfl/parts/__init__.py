@@ -1,18 +1,25 @@
 """The base class of each replaceable part, and the small built-in parts. No MPI is in here."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from types import SimpleNamespace
+
+from torch import nn
 
 from hpcfl.parts.aggregators import Aggregator
 from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.criteria import Criterion
 from hpcfl.parts.samplers import Sampler
 from hpcfl.parts.tasks import Task
 from hpcfl.parts.transforms import Transform
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(SimpleNamespace):
+    """A run's parts: one for each row of `config.kinds.KINDS`. The types are for mypy."""
+
+    model: Callable[..., nn.Module]
     algorithm: Algorithm
     task: Task
+    criterion: Criterion
     sampler: Sampler
-    transforms: tuple[Transform, ...]
     aggregator: Aggregator
+    transforms: tuple[Transform, ...]

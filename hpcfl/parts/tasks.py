@@ -21,6 +21,8 @@ class Task:
     """Whether `y` holds classes, which are then numbered from 0."""
     better: ClassVar[Mapping[str, str]] = {"loss": "lower"}
     """`higher` or `lower` for each metric. The first is the main one, which early stopping uses."""
+    metric_units: ClassVar[Mapping[str, str]] = {}
+    """Shown beside a metric's values. `%` is for a fraction, which is shown times 100."""
 
     def outputs(self, shapes: Mapping[str, tuple[int, ...]], classes: int) -> int:
         """The width of the model's output, given one sample's shape in each array."""
@@ -50,6 +52,7 @@ class Classification(Task):
         "loss": "lower",
         "calibration_error": "lower",
     }
+    metric_units: ClassVar = {"accuracy": "%", "balanced_accuracy": "%"}
 
     def loss(self, output: Tensor, samples: Samples) -> Tensor:
         return F.cross_entropy(output, samples["y"], reduction="none")

@@ -1,6 +1,5 @@
 """Decide which figures a report has. Each is drawn only when it is asked for."""
 
-import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,17 +10,24 @@ from matplotlib.figure import Figure
 
 from hpcfl.report import plots
 from hpcfl.report.layout import Layout, Place
-from hpcfl.report.measures import Measure, scale, with_unit
+from hpcfl.report.measures import Measure, declared_units, with_unit
 from hpcfl.report.records import is_number
 from hpcfl.report.series import Series, mean_curve, strays
 from hpcfl.report.settings import Setting, group
 from hpcfl.report.statistics import summarise
 from hpcfl.report.style import Pen, Pens
+from hpcfl.runs.metrics import (
+    BOOKKEEPING,
+    GRADIENT_STATISTICS,
+    SCORE_PREFIXES,
+    metric_of,
+    scale_of,
+    unit_of,
+)
 
 _MOST_LINES = 14
-_GRADIENTS = ("guide_norm", "gradient_norm", "gradient_variance")
-_BOOKKEEPING = ("seconds", "clients", "bytes_up", "bytes_down")
-_SCORES = ("test_", "validation_", "probe_", "probe.", "client_")
+_GRADIENTS = ("guide_norm", *GRADIENT_STATISTICS)
+"""These come first among the methods' own metrics."""
 _BANDS = "Mean over the finished seeds; a band is one standard deviation."
 
 
@@ -45,12 +51,12 @@ class Charts:
             self._metrics = ["accuracy" if "test_accuracy" in self._names else "loss"]
 
     def __iter__(self) -> Iterator[Chart]:
-        tasks = {metric for record in self._records for metric in record.result.get("better", ())}
+        tasks = {metric for record in self._records for metric in record.result.better}
         tasks |= {name.removeprefix("test_") for name in self._names if name.startswith("test_")}
-        scores = {name: metric for name in self._names if (metric := _metric_of(name, tasks))}
+        scores = {name: metric for name in self._names if (metric := metric_of(name, tasks))}
         main = [
             name
-            for prefix in _SCORES
+            for prefix in SCORE_PREFIXES
             for name, metric in scores.items()
             if name.startswith(prefix) and metric in self._metrics
             if not name.endswith("_std") and "_validation_" not in name
@@ -62,7 +68,7 @@ class Charts:
         for name in _GRADIENTS:
             yield from self._curves("Gradients and methods' own metrics", name)
         for name in self._names:
-            if name not in (*scores, *_GRADIENTS, *_BOOKKEEPING, "train_loss"):
+            if name not in (*scores, *_GRADIENTS, *BOOKKEEPING, "train_loss"):
                 yield from self._curves("Gradients and methods' own metrics", name)
         for metric in self._metrics:
             yield from self._curves("Cost and data", f"test_{metric}", by_bytes=True)
@@ -74,7 +80,8 @@ class Charts:
         return {row: cells[row, column].chosen for row in rows if (row, column) in cells}
 
     def _curves(self, section: str, name: str, by_bytes: bool = False) -> Iterator[Chart]:
-        x, y = plots.BYTES if by_bytes else plots.ROUND, _axis(name)
+        words, unit = _words(name), unit_of(name, declared_units(self._records))
+        x, y = plots.BYTES if by_bytes else plots.ROUND, with_unit(words, unit)
         for column in self._layout.columns:
             lines = [
                 plots.Line(self._pens.of(row), mean, rest)
@@ -85,11 +92,11 @@ class Charts:
             ]
             if lines:
                 title = self._layout.labels.of(column)
-                caption = f"{y.removesuffix(' (%)')} by {'bytes sent' if by_bytes else 'round'}."
+                caption = f"{with_unit(words, '')} by {'bytes sent' if by_bytes else 'round'}."
                 if any(line.mean and line.mean.std is not None for line in lines):
                     caption += f" {_BANDS}"
                 draw = partial(
-                    plots.curves, lines[:_MOST_LINES], x, y, title + _cut(lines), scale(name)
+                    plots.curves, lines[:_MOST_LINES], x, y, title + _cut(lines), scale_of(unit)
                 )
                 kind = f"{name}_by_bytes" if by_bytes else name
                 yield Chart(section, kind, title, caption, draw)
@@ -116,7 +123,7 @@ class Charts:
             if any(len(series.x) > 1 for _, series in shown):
                 ticks = {x: layout.labels.value(x) for _, line in shown for x in line.x.tolist()}
                 caption = (
-                    f"{measure.label.removesuffix(' (%)')} against {key}, on test data. Mean over "
+                    f"{with_unit(measure.words, '')} against {key}, on test data. Mean over "
                     "the finished seeds; a bar is one standard deviation."
                 )
                 draw = partial(
@@ -133,7 +140,7 @@ class Charts:
         if not points:
             return None
         x, mean, std = np.array(points).T
-        return Series(x, scale(measure.metric) * mean, scale(measure.metric) * std)
+        return Series(x, scale_of(measure.unit) * mean, scale_of(measure.unit) * std)
 
     def _times(self) -> Iterator[Chart]:
         for column in self._layout.columns:
@@ -170,16 +177,9 @@ class Charts:
             yield Chart("Cost and data", "classes", title, caption, draw)
 
 
-def _metric_of(name: str, metrics: set[str]) -> str | None:
-    """The task's metric that a score measures: for `test_balanced_accuracy`, not `accuracy`."""
-    stem = re.sub("_(mean|std|worst)$", "", name) if name.startswith("client_") else name
-    ends = [metric for metric in metrics if stem.endswith(f"_{metric}")]
-    return max(ends, key=len) if ends and name.startswith(_SCORES) else None
-
-
-def _axis(name: str) -> str:
+def _words(name: str) -> str:
     words = name.replace("_", " ").replace("probe.", "probe ")
-    return with_unit(f"source {words}" if name.startswith(_SCORES[:2]) else words, name)
+    return f"source {words}" if name.startswith(("test_", "validation_")) else words
 
 
 def _cut(lines: Sequence[object]) -> str:

@@ -4,25 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hpcfl.config.schema import roles
 from hpcfl.errors import InputError
-from hpcfl.options import suggest
+from hpcfl.options import Role, suggest
 from hpcfl.report.records import is_number
 from hpcfl.report.settings import METHOD, Labels, Setting, group
-from hpcfl.report.statistics import Criterion, choose, find_criterion
-
-_PROBLEM = ("source.", "target.", "targets.", "task.")
-"""Scores on different problems are never compared."""
-_CONDITIONS = (
-    *_PROBLEM,
-    *("partition.", "model.", "input.", "rounds", "server.participation", "server.dropout"),
-    *("client.epochs", "client.steps", "client.batch_size", "finetune.mode", "finetune.shots"),
-    "engine.",
-)
-_TUNABLE = (
-    *("algorithm.", "loss.", "finetune.", "server.lr", "server.momentum", "server.beta"),
-    *("server.epsilon", "client.lr", "client.momentum", "client.weight_decay", "client.decay"),
-    "client.clip_norm",
-)
+from hpcfl.report.statistics import Yardstick, choose, find_yardstick, tunes_finetuning
 
 Place = tuple[tuple[str, Any], ...]
 """A row or a column: the options that make it, with their values."""
@@ -31,7 +18,7 @@ Place = tuple[tuple[str, Any], ...]
 @dataclass(frozen=True)
 class Cell:
     candidates: list[Setting]
-    criterion: Criterion | None
+    yardstick: Yardstick | None
     """What chose between the candidates, if there was a choice."""
     chosen: Setting
 
@@ -68,7 +55,7 @@ class Layout:
         if tune is not None:
             self._set_rows((*named, *contested), rows)
         elif self._lacks_validation():
-            blind = [key for key in contested if key.startswith("finetune.")]
+            blind = [key for key in contested if tunes_finetuning(key)]
             self._set_rows((*named, *blind), rows)
             if self._lacks_validation():
                 blind = contested
@@ -100,8 +87,8 @@ class Layout:
         return tuple((k, setting.choices[k]) for k in self.column_keys if k in setting.choices)
 
     def settle(self, candidates: list[Setting]) -> Cell:
-        criterion = find_criterion(candidates, self._metric) if len(candidates) > 1 else None
-        return Cell(candidates, criterion, choose(candidates, criterion))
+        yardstick = find_yardstick(candidates, self._metric) if len(candidates) > 1 else None
+        return Cell(candidates, yardstick, choose(candidates, yardstick))
 
     def row_label(self, row: Place) -> str:
         is_variant = any(set(row) <= set(variant) for variant in self._variants)
@@ -135,20 +122,20 @@ class Layout:
                     raise InputError(f"{flag} {key}: these runs have no such option; {hint}")
                 if key in seen:
                     raise InputError(f"{flag} {key}: it is named twice; give it one place")
-                if flag == "--tune" and key.startswith((*_PROBLEM, "partition.seed")):
+                if flag == "--tune" and (Role.PROBLEM in roles(key) or key == "partition.seed"):
                     raise InputError(f"--tune {key}: it sets the problem; put it in --columns")
                 seen.add(key)
 
     def _is_condition(self, key: str) -> bool:
         """A condition that each method has only one value of is part of the method."""
-        if not key.startswith(_CONDITIONS):
+        if Role.CONDITION not in roles(key):
             return False
         methods = group(self.settings, lambda s: tuple(map(s.options.get, METHOD))).values()
-        return key.startswith(_PROBLEM) or any(_varies(key, method) for method in methods)
+        return Role.PROBLEM in roles(key) or any(_varies(key, method) for method in methods)
 
     def _is_tunable(self, key: str) -> bool:
         values = {setting.choices.get(key) for setting in self.settings} - {None}
-        return key.startswith(_TUNABLE) and all(map(is_number, values))
+        return Role.TUNED in roles(key) and all(map(is_number, values))
 
     def _telling(self, given: Sequence[str], others: Sequence[str]) -> list[str]:
         """The given keys, and each other one that splits the columns further."""
@@ -195,7 +182,7 @@ class Layout:
         return any(
             len(members) > 1
             and any(setting.finished for setting in members)
-            and find_criterion(members, self._metric) is None
+            and find_yardstick(members, self._metric) is None
             for members in self._members().values()
         )
 

@@ -18,14 +18,14 @@ def settings_table(layout: Layout, measure: Measure | None, chosen_only: bool) -
     records, lines = [], []
     for (row, column), cell in layout.cells.items():
         validations = {
-            setting: summarise(cell.criterion.scores(setting).values()) if cell.criterion else None
+            setting: summarise(cell.yardstick.scores(setting).values()) if cell.yardstick else None
             for setting in cell.candidates
         }
         for setting in [cell.chosen] if chosen_only else cell.candidates:
             hidden = _unshown(setting, {key for key, _ in (*row, *column)})
             if chosen_only and not hidden:
                 continue
-            chosen = cell.criterion is not None and setting is cell.chosen
+            chosen = cell.yardstick is not None and setting is cell.chosen
             line = [Entry(layout.row_label(row))]
             if layout.column_keys:
                 line.append(Entry(layout.labels.of(column)))
@@ -34,19 +34,17 @@ def settings_table(layout: Layout, measure: Measure | None, chosen_only: bool) -
             line.append(Entry(words, mark, chosen and not chosen_only))
             validation = validations[setting]
             if layout.tuned:
-                metric = cell.criterion.metric if cell.criterion else ""
-                numbers = Numbers(metric, [s.mean for s in validations.values() if s])
+                unit = cell.yardstick.unit if cell.yardstick else ""
+                numbers = Numbers(unit, [s.mean for s in validations.values() if s])
                 line.append(numbers.score(validation, setting))
             test = summarise(measure.scores(setting).values()) if measure else None
             if measure and not chosen_only:
-                line.append(
-                    Numbers(measure.metric, [test.mean] if test else []).score(test, setting)
-                )
+                line.append(Numbers(measure.unit, [test.mean] if test else []).score(test, setting))
             lines.append(line)
             records.append(
                 {"method": line[0].text}
                 | {key: setting.options.get(key) for key in layout.keys}
-                | {"chosen": setting is cell.chosen, "chosen_on": str(cell.criterion or "")}
+                | {"chosen": setting is cell.chosen, "chosen_on": str(cell.yardstick or "")}
                 | summary_fields(validation, "validation_")
                 | summary_fields(test)
             )
@@ -74,7 +72,7 @@ def runs_table(
         chosen = choices.get(record, {}) | ({"seed": record.seed} if record.config else {})
         rows.append(
             {"run": record.name, **chosen, "status": record.status, "rounds_done": rounds}
-            | {measure.name: record.score(measure.key, measure.target) for measure in measures}
+            | {measure.name: record.score(measure.score) for measure in measures}
             | {"error": record.error, "warnings": " ".join(record.warnings)}
         )
         options = labels.of(pair for pair in chosen.items() if pair[1] is not None)

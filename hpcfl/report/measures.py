@@ -1,69 +1,70 @@
-"""The figures of result.json that get a table, and how a metric reads."""
+"""The figures of result.json that get a table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hpcfl.errors import InputError
 from hpcfl.options import suggest
 from hpcfl.report.records import Record
 from hpcfl.report.settings import Setting
+from hpcfl.runs.metrics import unit_of
+from hpcfl.runs.result import Score
 
 
 @dataclass(frozen=True)
 class Measure:
-    key: str
+    score: Score
     words: str
     metric: str
     higher: bool
-    target: str | None = None
-    """The name of a further target."""
+    unit: str
 
     @property
     def name(self) -> str:
-        return self.key if self.target is None else f"{self.key}_{self.target}"
+        return self.score.key + f"_{self.score.target}" * (self.score.target is not None)
 
     @property
     def label(self) -> str:
-        return with_unit(self.words, self.metric)
+        return with_unit(self.words, self.unit)
 
     def scores(self, setting: Setting) -> dict[int, float]:
-        return setting.scores(self.key, self.target)
+        return setting.scores(self.score)
 
     def floor(self, setting: Setting) -> dict[int, float]:
         """The scores of the untrained features."""
-        is_transfer = self.key.startswith("target_")
-        return setting.scores(f"untrained_{self.metric}", self.target) if is_transfer else {}
+        is_transfer = self.score.subject == "target"
+        return setting.scores(self.score._replace(subject="untrained")) if is_transfer else {}
 
 
-def scale(metric: str) -> int:
-    """Accuracies are fractions in files and percentages on screen."""
-    return 100 if "accuracy" in metric else 1
+def with_unit(words: str, unit: str) -> str:
+    return words[:1].upper() + words[1:] + f" ({unit})" * bool(unit)
 
 
-def with_unit(words: str, metric: str) -> str:
-    return words[:1].upper() + words[1:] + (" (%)" if scale(metric) == 100 else "")
+def declared_units(records: Iterable[Record]) -> dict[str, str]:
+    return {metric: unit for record in records for metric, unit in record.result.units.items()}
 
 
 def find_measures(records: Sequence[Record], metric: str | None) -> list[Measure]:
     """For each task's main metric, or the one named: the targets, the source, the clients."""
-    better = {k: v for record in records for k, v in record.result.get("better", {}).items()}
+    better = {k: v for record in records for k, v in record.result.better.items()}
     if metric and better and metric not in better:
         raise InputError(f"--metric {metric}: these runs do not have it; {suggest(metric, better)}")
-    mains = dict.fromkeys(r.result["metric"] for r in records if "metric" in r.result)
-    targets = dict.fromkeys(name for r in records for name in r.result.get("targets", {}))
+    mains = dict.fromkeys(r.result.metric for r in records if r.result.metric)
+    targets = dict.fromkeys(name for r in records for name in r.result.targets)
     measures = []
     for name in [metric] if metric else list(mains) or ["accuracy"]:
         words, higher = name.replace("_", " "), better.get(name, "higher") == "higher"
-        possible = [
-            Measure(f"target_{name}", f"target {words}", name, higher),
-            *(
-                Measure(f"target_{name}", f"target {words} on {t}", name, higher, t)
-                for t in targets
-            ),
-            Measure(f"source_{name}", f"source {words}", name, higher),
-            Measure(f"client_{name}_mean", f"clients' mean {words}", name, higher),
-            Measure(f"client_{name}_worst", f"{words} of the worst tenth of clients", name, higher),
+        possible = {
+            Score("target", name): f"target {words}",
+            **{Score("target", name, t): f"target {words} on {t}" for t in targets},
+            Score("source", name): f"source {words}",
+            Score("client", f"{name}_mean"): f"clients' mean {words}",
+            Score("client", f"{name}_worst"): f"{words} of the worst tenth of clients",
+        }
+        mine = [r for r in records if metric or r.result.metric in (name, None)]
+        measures += [
+            Measure(score, label, name, higher, unit_of(name, declared_units(mine)))
+            for score, label in possible.items()
+            if any(record.score(score) is not None for record in mine)
         ]
-        mine = [r for r in records if metric or r.result.get("metric", name) == name]
-        measures += [m for m in possible if any(r.score(m.key, m.target) is not None for r in mine)]
     return measures

@@ -1,10 +1,7 @@
 """Find the runs under a folder, and read what a report needs of each."""
 
-import contextlib
-import json
 import math
 import os
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,13 +10,14 @@ import numpy as np
 
 from hpcfl.config.overrides import apply, leaves
 from hpcfl.errors import InputError
-from hpcfl.runs.run import Run
+from hpcfl.runs.failures import failure_in
+from hpcfl.runs.ledger import LEDGER, RUNS, Entry
+from hpcfl.runs.result import Result, Score
+from hpcfl.runs.run import Run, result_of
+from hpcfl.runs.search import pretraining_time, search, unlisted
 
-_SWEEP_FORMAT = 1
-_MOST_FOLDERS = 100_000
 _LARGEST_DRAWN = 1e100
 """Past this, a diverging run's values overflow a figure's axis."""
-_RUN_FILES = ("run.json", "result.json", "metrics.jsonl")
 
 Curve = tuple[np.ndarray, np.ndarray]
 """The rounds in which a metric was measured, and its values."""
@@ -37,9 +35,9 @@ class Record:
     error: str = ""
     warnings: list[str] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
-    result: dict[str, Any] = field(default_factory=dict)
+    result: Result = field(default_factory=Result)
     facts: dict[str, Any] = field(default_factory=dict)
-    """run.json"""
+    """What identifies its code, data and model."""
     curves: dict[str, Curve] = field(default_factory=dict)
     time: dict[str, float] = field(default_factory=dict)
 
@@ -51,10 +49,9 @@ class Record:
     def finished(self) -> bool:
         return self.status == "finished"
 
-    def score(self, key: str, target: str | None = None) -> float | None:
-        """From result.json, or one of its further targets. Only a finished run has any."""
-        scores = self.result if target is None else self.result.get("targets", {}).get(target, {})
-        value: Any = scores.get(key)
+    def score(self, score: Score) -> float | None:
+        """Only a finished run has any."""
+        value: Any = self.result.scores.get(score)
         return float(value) if self.finished and is_number(value) else None
 
 
@@ -69,17 +66,15 @@ def gather(folder: Path) -> tuple[list[Record], list[str]]:
         raise InputError(f"{folder} {what}; give the folder that --out named for a run or a sweep")
     records: list[Record] = []
     notes = []
-    for path in _search(folder):
-        if not (path / "sweep.json").is_file():
-            records.append(_read(Record(_name(path, folder)), path))
+    for found in search(folder):
+        if isinstance(found, Run):
+            records.append(_read(Record(_name(found.path, folder)), found))
             continue
-        listed = _listed(path / "sweep.json")
-        records += [_read_entry(entry, path / entry["folder"], folder) for entry in listed]
-        known = {path / entry["folder"] for entry in listed}
-        if extra := sorted(p for p in path.glob("runs/*") if p not in known and _is_run(p)):
+        records += [_read_entry(entry, found.folder / entry.folder, folder) for entry in found.runs]
+        if extra := unlisted(found):
             notes.append(
                 f"{len(extra)} run folder(s), such as {_name(extra[0], folder)}, are not in "
-                f"sweep.json and are left out. To see them, report on {path / 'runs'}."
+                f"{LEDGER} and are left out. To see them, report on {found.folder / RUNS}."
             )
     if not records:
         raise InputError(
@@ -89,76 +84,35 @@ def gather(folder: Path) -> tuple[list[Record], list[str]]:
     return records, notes
 
 
-def _is_run(path: Path) -> bool:
-    return (path / "run.json").is_file() or (
-        (path / "config.toml").is_file() and any((path / name).is_file() for name in _RUN_FILES)
-    )
-
-
-def _search(top: Path) -> Iterator[Path]:
-    """Run folders and sweep folders, each once however many links lead to it."""
-    seen: set[Path] = set()
-    for place, folders, files in os.walk(top, followlinks=True):
-        path, inside = Path(place), sorted(name for name in folders if not name.startswith("."))
-        folders.clear()
-        if (real := path.resolve()) in seen:
-            continue
-        seen.add(real)
-        if len(seen) + len(inside) > _MOST_FOLDERS:
-            raise InputError(f"{top} has over {_MOST_FOLDERS:,} folders; give one nearer the runs")
-        if "sweep.json" in files or _is_run(path):
-            yield path
-        else:
-            folders += inside
-
-
 def _name(path: Path, top: Path) -> str:
     return top.resolve().name if path == top else os.path.relpath(path, top)
 
 
-def _listed(path: Path) -> list[dict[str, Any]]:
-    try:
-        sweep = json.loads(path.read_bytes())
-        if sweep["format"] > _SWEEP_FORMAT:
-            raise InputError(f"{path} was written by a newer hpcfl; upgrade to read it")
-        return [
-            run | {"folder": Path(run["folder"]), "options": dict(run["options"])}
-            for run in sweep["runs"]
-        ]
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(
-            f"{path} cannot be read ({type(error).__name__}: {error}); run the sweep's command "
-            f"again, or report on {path.parent / 'runs'}"
-        ) from None
-
-
-def _read_entry(entry: Mapping[str, Any], path: Path, top: Path) -> Record:
-    record = Record(_name(path, top), entry.get("arm"), dict(leaves(entry["options"])))
-    _read(record, path)
-    record.config = record.config or apply({}, list(entry.get("config", {}).items()))
-    if record.status in ("not started", "unfinished"):
-        # A run that was killed, or refused at its start, has only its sweep's word for it.
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            failure = json.loads((path / "failure.json").read_bytes())
-            if failure["job"] == entry.get("job"):
-                record.status, record.error = "failed", str(failure["error"])
+def _read_entry(entry: Entry, path: Path, top: Path) -> Record:
+    record = _read(Record(_name(path, top), entry.arm, dict(leaves(entry.options))), Run(path))
+    record.config = record.config or apply({}, list(entry.config.items()))
+    # A run that was killed, or refused at its start, has only its sweep's word for it.
+    if record.status in ("not started", "unfinished") and (cause := failure_in(path, entry.job)):
+        record.status, record.error = "failed", cause
     return record
 
 
-def _read(record: Record, path: Path) -> Record:
-    run = Run(path)
+def _read(record: Record, run: Run) -> Record:
     try:
-        record.config, record.facts, record.result = run.config, run.record, run.result
+        record.config, record.facts, result = run.config, run.record, result_of(run)
     except InputError as error:
         record.status, record.error = "unreadable", str(error)
         return record
-    if record.config or record.result:
-        record.status = str(record.result.get("status", "unfinished"))
+    if record.config or result != Result():
+        record.status = result.status
     if record.finished and not record.config:
-        record.status, record.error = "unreadable", f"{path} has no config.toml; restore it"
-    record.error = record.error or str(record.result.get("error") or "")
-    record.warnings = [str(text) for text in record.result.get("warnings") or ()]
-    record.time = _time(path, record.result)
+        record.status, record.error = "unreadable", f"{run.path} has no config.toml; restore it"
+    record.result, record.error = result, record.error or result.error or ""
+    record.warnings, record.time = list(result.warnings), result.time
+    if result.pretrained:  # Its time includes that of its pretraining, or is unknown.
+        before = pretraining_time(run, result)
+        total = {k: result.time.get(k, 0.0) + before.get(k, 0.0) for k in before | result.time}
+        record.time = total if before else {}
     try:
         record.curves = _curves(run.metrics)
     except InputError as error:
@@ -177,18 +131,3 @@ def _curves(rows: list[dict[str, Any]]) -> dict[str, Curve]:
         if values.ndim == 1 and (known := np.abs(values) < _LARGEST_DRAWN).any():
             curves[name] = (rounds, values) if known.all() else (rounds[known], values[known])
     return curves
-
-
-def _time(path: Path, result: Mapping[str, Any]) -> dict[str, float]:
-    """Seconds by activity. A fine-tuned run's include its pretraining's, or are unknown."""
-    time = dict(result.get("time") or {})
-    if "pretrained" not in result:
-        return time
-    origin = Path(result["pretrained"])
-    for parent in (path.parent.parent / "pretraining" / origin.name, origin):
-        try:
-            if before := Run(parent).result.get("time"):
-                return {name: time.get(name, 0.0) + before.get(name, 0.0) for name in before | time}
-        except InputError:
-            continue
-    return {}

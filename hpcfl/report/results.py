@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from hpcfl.config.schema import roles
+from hpcfl.options import Role
 from hpcfl.report.layout import Cell, Layout, Place
-from hpcfl.report.measures import Measure, scale
+from hpcfl.report.measures import Measure
 from hpcfl.report.settings import Setting, count_statuses
 from hpcfl.report.statistics import Summary, paired, summarise
 from hpcfl.report.table import Entry, Table
+from hpcfl.runs.metrics import scale_of
 
 VARIANT = (
     'FedGTST with guide = "standard", marked (variant), is a variant made for hpcfl. '
@@ -17,14 +20,13 @@ VARIANT = (
 NOTHING = Entry("\N{EN DASH}")
 _MINUS = "\N{MINUS SIGN}"
 _FLOOR = "untrained features"
-_SHAPES_THE_FLOOR = ("finetune.", "model.", "input.", "target", "task.", "engine.precision")
 
 
 class Numbers:
     """Writes a metric's values with one number of decimals, so that they line up."""
 
-    def __init__(self, metric: str, means: Sequence[float]) -> None:
-        self._scale, sizes = scale(metric), sorted(abs(mean) for mean in means if mean)
+    def __init__(self, unit: str, means: Sequence[float]) -> None:
+        self._scale, sizes = scale_of(unit), sorted(abs(mean) for mean in means if mean)
         digits = math.floor(math.log10(sizes[0])) if sizes else 0
         self._decimals = 1 if self._scale == 100 else max(0, 2 - min(digits, 2), 3 - digits)
 
@@ -67,7 +69,7 @@ def results_table(layout: Layout, measure: Measure, baseline: Place) -> Table:
         if row != baseline
     }
     floors = _floors(layout, measure)
-    numbers = Numbers(measure.metric, [summary.mean for summary in means.values() if summary])
+    numbers = Numbers(measure.unit, [summary.mean for summary in means.values() if summary])
     # A condition whose runs finished without this measure has nothing to show.
     told = {
         column
@@ -162,7 +164,7 @@ def _record(
         **{key: cell.chosen.options.get(key) for key in layout.keys},
         **summary_fields(summary),
         "left_out": count_statuses(r for r in cell.chosen.records if not r.finished),
-        "chosen_on": str(cell.criterion or ""),
+        "chosen_on": str(cell.yardstick or ""),
         "baseline": baseline,
         "difference": gain and gain.mean,
         "difference_low": low,
@@ -175,9 +177,7 @@ def _floors(layout: Layout, measure: Measure) -> dict[str, dict[Place, Summary]]
     """One row if the methods share their floor, in which each seed counts once; else one each."""
 
     def shape(cell: Cell) -> frozenset[tuple[str, Any]]:
-        return frozenset(
-            i for i in cell.chosen.options.items() if i[0].startswith(_SHAPES_THE_FLOOR)
-        )
+        return frozenset(i for i in cell.chosen.options.items() if Role.SHAPES_FLOOR in roles(i[0]))
 
     cells = {place: cell for place, cell in layout.cells.items() if measure.floor(cell.chosen)}
     shapes = {(column, shape(cell)) for (_, column), cell in cells.items()}
@@ -195,9 +195,9 @@ def _floors(layout: Layout, measure: Measure) -> dict[str, dict[Place, Summary]]
 
 def _caveats(layout: Layout) -> list[str]:
     notes = []
-    if criteria := dict.fromkeys(str(c.criterion) for c in layout.cells.values() if c.criterion):
-        notes.append(f"Tuned on {' or '.join(criteria)}: {', '.join(layout.tuned)}.")
-        contested = (s for cell in layout.cells.values() if cell.criterion for s in cell.candidates)
+    if yardsticks := dict.fromkeys(str(c.yardstick) for c in layout.cells.values() if c.yardstick):
+        notes.append(f"Tuned on {' or '.join(yardsticks)}: {', '.join(layout.tuned)}.")
+        contested = (s for cell in layout.cells.values() if cell.yardstick for s in cell.candidates)
         if any(r.status not in ("finished", "diverged") for s in contested for r in s.records):
             notes.append("Some runs of the tuning have not finished, so the choice may change.")
     if any(setting.is_variant for setting in layout.settings):

@@ -10,11 +10,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hpcfl.config.overrides import FREE_TABLES, NAMED_TABLES, leaves
+from hpcfl.config.kinds import part_table_of
+from hpcfl.config.overrides import leaves
+from hpcfl.config.schema import roles
+from hpcfl.options import Role
 from hpcfl.report.records import Record, is_number
+from hpcfl.runs.result import Score
 
 METHOD = ("arm", "algorithm.name")
-_OF_THE_MACHINE = ("engine.threads", "engine.stack_size", "engine.device")
 
 Options = dict[str, Any]
 """By dotted key. Every value is hashable."""
@@ -29,10 +32,10 @@ class Setting:
     """The options that differ between the report's runs. None stands for unset."""
     records: list[Record]
 
-    def scores(self, key: str, target: str | None = None) -> dict[int, float]:
+    def scores(self, score: Score) -> dict[int, float]:
         """By seed, from the finished runs."""
-        found = {record.seed: record.score(key, target) for record in self.records}
-        return {seed: score for seed, score in found.items() if score is not None}
+        found = {record.seed: record.score(score) for record in self.records}
+        return {seed: value for seed, value in found.items() if value is not None}
 
     @property
     def finished(self) -> list[Record]:
@@ -73,10 +76,8 @@ def _options(record: Record) -> Options:
     swept = {key for key, value in record.asked.items() if value not in (None, "auto")}
     options: Options = {"arm": record.arm} if record.arm else {}
     for key, value in leaves(record.config):
-        incidental = key in _OF_THE_MACHINE or re.fullmatch(
-            r"(source|target|targets\..*)\.root", key
-        )
-        if key != "seed" and not key.startswith(FREE_TABLES) and (key in swept or not incidental):
+        passed_over = Role.IGNORED if key in swept else Role.IGNORED | Role.INCIDENTAL
+        if key != "seed" and not passed_over & roles(key):
             options[key] = value if isinstance(value, str | int | float) else _spelt(value)
     follows = options.get("client.horizon") == options.get("rounds")
     if options.get("client.schedule") != "cosine" or (follows and "client.horizon" not in swept):
@@ -143,8 +144,8 @@ def _choices(tables: Sequence[Options]) -> list[Options]:
     """A part's own option varies only if it does so among the runs of that part."""
     choices: list[Options] = [{} for _ in tables]
     for key in dict.fromkeys([*METHOD, *(key for table in tables for key in table)]):
-        owners = [f"{name}.name" for name in NAMED_TABLES if key.startswith(f"{name}.")]
-        owner = owners[0] if owners and key not in owners else ""
+        place = part_table_of(key)
+        owner = f"{place}.name" if place and key != f"{place}.name" else ""
         for peers in group(enumerate(tables), lambda pair: pair[1].get(owner)).values():  # noqa: B023
             if len({table.get(key) for _, table in peers}) > 1:
                 for index, table in peers:

@@ -7,7 +7,11 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
+from hpcfl.config.schema import roles
+from hpcfl.options import Role
 from hpcfl.report.settings import Setting
+from hpcfl.runs.metrics import unit_of
+from hpcfl.runs.result import Score
 
 
 @dataclass(frozen=True)
@@ -40,54 +44,60 @@ def paired(scores: Mapping[int, float], baseline: Mapping[int, float]) -> Summar
 
 
 @dataclass(frozen=True)
-class Criterion:
+class Yardstick:
     """A validation score in result.json."""
 
     domain: str
     metric: str
     higher: bool
+    unit: str
     target: str | None = None
 
     def scores(self, setting: Setting) -> dict[int, float]:
-        return setting.scores(f"{self.domain}_validation_{self.metric}", self.target)
+        return setting.scores(Score(self.domain, f"validation_{self.metric}", self.target))
 
     def __str__(self) -> str:
         return f"{self.target or self.domain} validation {self.metric.replace('_', ' ')}"
 
 
-def find_criterion(candidates: Sequence[Setting], metric: str | None) -> Criterion | None:
+def find_yardstick(candidates: Sequence[Setting], metric: str | None) -> Yardstick | None:
     """The target's validation score if every candidate has one, and otherwise the source's."""
     done = [setting for setting in candidates if setting.finished]
     if not done:
         return None
     result = done[0].finished[0].result
-    metric = metric or result.get("metric", "accuracy")
-    higher = result.get("better", {}).get(metric, "higher") == "higher"
-    places = [("target", name) for name in (None, *result.get("targets", {}))]
+    metric = metric or result.metric or "accuracy"
+    higher = result.better.get(metric, "higher") == "higher"
+    places = [("target", name) for name in (None, *result.targets)]
     finetunings = {
-        frozenset(item for item in setting.options.items() if item[0].startswith("finetune."))
+        frozenset(item for item in setting.options.items() if tunes_finetuning(item[0]))
         for setting in candidates
     }
     if len(finetunings) == 1:  # The source's score says nothing about fine-tuning.
         places.append(("source", None))
-    criteria = (Criterion(domain, metric, higher, name) for domain, name in places)
-    return next((c for c in criteria if all(c.scores(setting) for setting in done)), None)
+    unit = unit_of(metric, result.units)
+    yardsticks = (Yardstick(domain, metric, higher, unit, name) for domain, name in places)
+    return next((c for c in yardsticks if all(c.scores(setting) for setting in done)), None)
 
 
-def choose(candidates: Sequence[Setting], criterion: Criterion | None) -> Setting:
+def tunes_finetuning(key: str) -> bool:
+    return Role.TUNED | Role.AFTER_PRETRAINING in roles(key)
+
+
+def choose(candidates: Sequence[Setting], yardstick: Yardstick | None) -> Setting:
     """The best mean validation score over the seeds that all have finished. The first wins a tie.
 
     A setting that diverged in some seed is judged by its lucky ones, so it comes last.
     """
     done = [setting for setting in candidates if setting.finished]
-    if criterion is None or not done:
+    if yardstick is None or not done:
         return (done or candidates)[0]
     stable = [s for s in done if all(record.status != "diverged" for record in s.records)] or done
-    scores = {setting: criterion.scores(setting) for setting in stable}
+    scores = {setting: yardstick.scores(setting) for setting in stable}
     shared = set.intersection(*map(set, scores.values()))
 
     def merit(setting: Setting) -> float:
         mean = statistics.fmean(scores[setting][seed] for seed in shared or scores[setting])
-        return mean if criterion.higher else -mean
+        return mean if yardstick.higher else -mean
 
     return max(stable, key=merit)

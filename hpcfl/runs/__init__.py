@@ -1,1 +1,1 @@
-"""The run folder: config, metrics, checkpoints and result. Reading one needs no torch."""
+"""The files of run folders and sweep folders. No other package reads or writes them."""

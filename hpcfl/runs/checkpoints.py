@@ -17,17 +17,9 @@ import safetensors.numpy
 from hpcfl.errors import InputError
 from hpcfl.files import strict_json, write_json, write_whole
 from hpcfl.mpi.world import World
-from hpcfl.options import Count, Options, Positive
 
 FORMAT = 1
 _FILE_BYTES = 1 << 26
-
-
-class CheckpointOptions(Options):
-    every: Count | None = None
-    """Save every so many rounds. There is always a save at the end, and on a signal."""
-    minutes: Positive = 10.0
-    """Save when this long has passed since the last save."""
 
 
 @dataclass
@@ -37,8 +29,8 @@ class Checkpoint:
     """What is the same on every rank. Its order is kept."""
     clients: dict[int, np.ndarray]
     """This rank's clients' states, by client number."""
-    notes: dict[str, Any]
-    """Anything that JSON holds."""
+    warnings: list[str]
+    time: dict[str, float]
 
 
 def save(folder: Path, checkpoint: Checkpoint, world: World) -> None:
@@ -59,7 +51,8 @@ def save(folder: Path, checkpoint: Checkpoint, world: World) -> None:
     def close_draft() -> None:
         files = {name: crc for share in shares for name, crc in share.items()}
         facts = {"round": checkpoint.round, "order": list(checkpoint.state), "files": files}
-        manifest = json.loads(strict_json({"format": FORMAT, **facts, "notes": checkpoint.notes}))
+        notes = {"warnings": checkpoint.warnings, "time": checkpoint.time}
+        manifest = json.loads(strict_json({"format": FORMAT, **facts, "notes": notes}))
         write_json(draft / "manifest.json", manifest | {"checksum": _checksum(manifest)})
         _flush(draft)
         draft.rename(final)
@@ -81,8 +74,13 @@ def save(folder: Path, checkpoint: Checkpoint, world: World) -> None:
     world.first(close_draft)
 
 
-def load(folder: Path, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
-    """The newest whole checkpoint, for any number of ranks."""
+def load(
+    folder: Path,
+    world: World,
+    is_home: Callable[[np.ndarray], np.ndarray],
+    warn: Callable[[str], None],
+) -> Checkpoint | None:
+    """The newest whole checkpoint. `is_home` tells the clients whose states this rank keeps."""
     for path in world.first(lambda: _saved(folder)):
         manifest = world.first(lambda path=path: _verified(path))  # type: ignore[misc]
         if manifest is None:
@@ -93,11 +91,16 @@ def load(folder: Path, world: World, warn: Callable[[str], None]) -> Checkpoint 
         for name in manifest["files"].keys() - {"global.safetensors"}:
             with safetensors.safe_open(path / name, "np") as file:
                 ids, rows = file.get_tensor("clients"), file.get_slice("rows")
-                for index in np.flatnonzero(ids % world.size == world.rank).tolist():
+                for index in np.flatnonzero(is_home(ids)).tolist():
                     clients[int(ids[index])] = rows[index : index + 1][0].copy()
         ordered = {name: state[name] for name in manifest["order"]}
-        return Checkpoint(manifest["round"], ordered, clients, manifest["notes"])
+        notes = manifest["notes"]
+        return Checkpoint(manifest["round"], ordered, clients, notes["warnings"], notes["time"])
     return None
+
+
+def newest(folder: Path) -> str | None:
+    return next((path.name for path in _saved(folder)), None)
 
 
 def discard_drafts(folder: Path) -> None:

@@ -1,28 +1,13 @@
 """The user's code that a run depends on: a hash of all of it, and a copy of each file."""
 
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcfl.config.user_code import file_of
+from hpcfl.config.user_code import named_files
 from hpcfl.errors import InputError
 from hpcfl.files import file_digest, write_whole
 from hpcfl.runs.run import Run
-
-
-def texts(value: Any) -> list[str]:
-    """Every text in some settings, however deep."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list):
-        return [text for item in value for text in texts(item)]
-    return [value] if isinstance(value, str) else []
-
-
-def named_files(settings: Mapping[str, Any]) -> set[Path]:
-    """The Python files that some settings name."""
-    return {file for text in texts(settings) if (file := file_of(text))}
 
 
 def digests(settings: Mapping[str, Any], objects: Mapping[str, str]) -> dict[str, str]:
@@ -38,14 +23,10 @@ def keep_copies(run: Run, code: Mapping[str, str], sources: Mapping[str, Path]) 
             write_whole(copy, sources.get(name, Path(name)).read_bytes())
 
 
-def kept_name(run: Run, name: str) -> str:
-    """A part's name, pointing at the run's own copy if it is in a file."""
-    if (file := file_of(name)) is None:
-        return name
-    if str(file.parent) not in sys.path:  # For what the file imports from beside itself.
-        sys.path.append(str(file.parent))
-    copy = _copy_of(run, str(file), run.record["code"][str(file)])
-    return f"{copy}:{name.rpartition(':')[2]}"
+def kept_copies(run: Run) -> dict[str, Path]:
+    """The run's own copy of each file."""
+    files = {name: digest for name, digest in run.record["code"].items() if name.endswith(".py")}
+    return {name: _copy_of(run, name, digest) for name, digest in files.items()}
 
 
 def require_same(run: Run, code: Mapping[str, str]) -> None:

@@ -6,6 +6,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from hpcfl.errors import InputError
 from hpcfl.files import strict_json, write_json, write_whole
 from hpcfl.runs import checkpoints, claims, code
 from hpcfl.runs.handover import PREVIOUS_RESULT
-from hpcfl.runs.run import FORMAT, Run
+from hpcfl.runs.result import Result
+from hpcfl.runs.run import FORMAT, Run, result_of
 
 _OURS = ("config.toml", "metrics.jsonl", "result.json", "model.safetensors", "checkpoints")
 
@@ -38,7 +40,7 @@ class RunFolder:
             )
         return self.run.config
 
-    def claim(self, config: Mapping[str, Any], result: Mapping[str, Any]) -> str:
+    def claim(self, config: Mapping[str, Any], result: Result) -> str:
         """Take the folder, if it still holds the config and the result that this job saw."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -55,8 +57,8 @@ class RunFolder:
                 f"another job is using {self.path} ({claims.describe(rival)}); "
                 "wait for it, or choose another folder"
             )
-        now = self.run.result
-        if self.run.config != config or (now != result and now.get("status") != "stopped"):
+        now = result_of(self.run)
+        if self.run.config != config or (now != result and now.status != "stopped"):
             raise InputError(
                 f"another job has just written to {self.path}; give the command again to go on"
             )
@@ -109,13 +111,34 @@ class RunFolder:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def write_weights(self, name: str, weights: Mapping[str, Any]) -> None:
+    def write_weights(self, weights: Mapping[str, Any], target: int | None = None) -> None:
+        """The pretrained model, or what was fine-tuned on the target of this number."""
         import safetensors.torch
 
         self._claim.check()
         (self.path / PREVIOUS_RESULT).unlink(missing_ok=True)
+        name = "model" if target is None else f"finetuned-{target}"
         write_whole(self.path / f"{name}.safetensors", safetensors.torch.save(dict(weights)))
 
-    def write_result(self, result: Mapping[str, Any]) -> None:
+    def write_result(self, result: Result) -> None:
         self._claim.check()
-        write_json(self.path / "result.json", dict(result))
+        write_json(self.path / "result.json", result.to_json())
+
+    def write_failure(self, result: Result, trace: str | None) -> None:
+        checkpoints.discard_drafts(self.checkpoints)  # That makes room on a full disk.
+        self.write_result(result)
+        if trace:
+            write_whole(self.path / "error.log", trace)
+
+
+def share_divergence(parent: Run, path: Path, settings: Mapping[str, Any]) -> None:
+    """Write the folder of a run whose pretraining diverged, as if it had done so by itself."""
+    path.mkdir(parents=True, exist_ok=True)
+    write_json(path / "run.json", parent.record)
+    write_whole(
+        path / "config.toml", tomli_w.dumps({**settings, "engine": parent.config["engine"]})
+    )
+    write_whole(path / "metrics.jsonl", (parent.path / "metrics.jsonl").read_bytes())
+    write_json(
+        path / "result.json", replace(result_of(parent), pretrained=str(parent.path)).to_json()
+    )

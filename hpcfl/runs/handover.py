@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcfl.errors import InputError
-from hpcfl.runs.run import Run
+from hpcfl.runs.result import OVER, Result
+from hpcfl.runs.run import Run, result_of
 
 PREVIOUS_RESULT = "previous-result.json"
 """The result of a run that is being extended. It stays for as long as that run's weights do."""
@@ -14,19 +15,19 @@ PREVIOUS_RESULT = "previous-result.json"
 @dataclass(frozen=True)
 class Handover:
     config: dict[str, Any]
-    result: dict[str, Any]
+    result: Result
 
 
 def handover(run: Run) -> Handover | None:
     """None if no pretraining has ended, or if the run can still go on and replace its model."""
-    result, previous = run.result, run.path / PREVIOUS_RESULT
-    if result.get("status") not in ("finished", "diverged"):
+    result, previous = result_of(run), run.path / PREVIOUS_RESULT
+    if result.status not in OVER:
         return None
-    if result["status"] == "finished" or "rounds" in result:  # Set when pretraining ends.
+    if result.status == "finished" or result.rounds is not None:
         return Handover(run.config, result)
     try:
-        result = json.loads(previous.read_bytes())
-        return Handover(run.config | {"rounds": result["rounds"]}, result)
+        table = json.loads(previous.read_bytes())
+        return Handover(run.config | {"rounds": table["rounds"]}, Result.from_json(table))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:

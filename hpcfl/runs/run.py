@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import from_json
 
 from hpcfl.errors import InputError
+from hpcfl.files import tail
+from hpcfl.runs.result import Result
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -39,7 +41,7 @@ class Run:
     @property
     def status(self) -> str:
         """`finished`, `stopped`, `failed`, `diverged`, or `unfinished` if there is no result."""
-        return self.result.get("status", "unfinished")
+        return result_of(self).status
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -58,7 +60,7 @@ class Run:
         """The pretrained global model's state."""
         from hpcfl.models.pretrained import read_weights
 
-        if not (self.path / "model.safetensors").is_file():
+        if not has_model(self):
             raise InputError(f"{self.path} has no model yet; run its command again to finish it")
         return read_weights(self.path / "model.safetensors")
 
@@ -68,15 +70,18 @@ class Run:
         A model from a Python file is built by running the copy of that file in the run folder.
         """
         from hpcfl.config.arguments import check_options
-        from hpcfl.config.user_code import find
+        from hpcfl.config.imports import importing_from
+        from hpcfl.config.user_code import find, search_paths
         from hpcfl.models import MODELS
-        from hpcfl.runs.code import kept_name
+        from hpcfl.runs.code import kept_copies
 
         table, facts, weights = self.config["model"], self.record["model"], self.weights()
-        maker: Any = build or find(kept_name(self, table["name"]), MODELS, {}, "model.name")
         given = {k: v for k, v in table.items() if k not in ("name", "init", "head")}
-        options = check_options(maker, given, "model", skip=2)
-        module = maker(tuple(facts["input_shape"]), facts["outputs"], **options)
+        copies = kept_copies(self)
+        with importing_from(search_paths(table, copies)):
+            maker: Any = build or find(table["name"], MODELS, {}, "model.name", copies)
+            options = check_options(maker, given, "model", skip=2)
+            module = maker(tuple(facts["input_shape"]), facts["outputs"], **options)
         if self.config["engine"]["precision"] == "float64":
             module.double()
         module.load_state_dict(weights, strict=True)
@@ -98,6 +103,37 @@ def open_run(path: Path) -> Run:
     if not (run.record and run.config):
         raise InputError(f"{path} is not a run folder; give the folder that --out named")
     return run
+
+
+def result_of(run: Run) -> Result:
+    return Result.from_json(run.result)
+
+
+def is_run(path: Path) -> bool:
+    """Also if it has lost some of its files."""
+    others = (path / name for name in ("result.json", "metrics.jsonl"))
+    return (path / "run.json").is_file() or (
+        has_begun(Run(path)) and any(map(Path.is_file, others))
+    )
+
+
+def has_begun(run: Run) -> bool:
+    return (run.path / "config.toml").is_file()
+
+
+def has_model(run: Run) -> bool:
+    return (run.path / "model.safetensors").is_file()
+
+
+def last_round(run: Run) -> tuple[int, float] | None:
+    """The last one that was logged, and when. It is quick, and None if there is no log yet."""
+    if (end := tail(run.path / "metrics.jsonl")) is None:
+        return None
+    lines, time = end
+    for line in reversed(lines):
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            return json.loads(line)["round"], time
+    return 0, time
 
 
 def _whole_lines(text: str) -> list[dict[str, Any]]:

@@ -7,25 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from hpcfl.errors import InputError
-from hpcfl.options import Options
 from hpcfl.runs.run import Run
-
-
-class TensorboardOptions(Options):
-    enabled: bool = False
-    """Also write each round's metrics to the run's `tensorboard` folder. Needs that extra."""
 
 
 class Board:
     """Writes nothing unless it is enabled and started. One rank starts it."""
 
-    def __init__(self, options: TensorboardOptions) -> None:
-        if options.enabled and importlib.util.find_spec("tensorboard") is None:
+    def __init__(self, enabled: bool) -> None:
+        if enabled and importlib.util.find_spec("tensorboard") is None:
             raise InputError(
                 "tensorboard.enabled: TensorBoard is not installed; "
                 "run `pip install tensorboard`, or turn this off"
             )
-        self._enabled = options.enabled
+        self._enabled = enabled
         self._file: Path | None = None
 
     def start(self, run: Run) -> None:

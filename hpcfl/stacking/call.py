@@ -7,6 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+StandIn = Callable[[Tensor, Tensor | None], Tensor]
+"""Computes a Linear layer from its input and its bias."""
+
 
 @dataclass
 class Call:
@@ -21,8 +24,8 @@ class Call:
     updates_buffers: bool = True
     low_precision: torch.dtype | None = None
     """The type that convolutions and matrix products are computed in, if not the weights'."""
-    stand_ins: Mapping[str, Callable[[Tensor, Tensor | None], Tensor]] = field(default_factory=dict)
-    """By the name of a Linear's weight: a function of input and bias to use in its place."""
+    stand_ins: Mapping[str, StandIn] = field(default_factory=dict)
+    """By the name of a Linear's weight: what to use in that layer's place."""
     features: list[Tensor] | None = None
     """If given, it gets the head's input."""
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from hpcfl.config.kinds import part_tables
 from hpcfl.config.overrides import (
-    NAMED_TABLES,
     Origin,
     Settings,
     anchor,
@@ -59,7 +59,7 @@ class _Layer:
     axes: list[Axis] = field(default_factory=list)
 
 
-class Design:
+class Grid:
     """A config's `[sweep]` table, then a table of the caller's, then the overrides."""
 
     def __init__(
@@ -241,7 +241,7 @@ def _full(key: str, value: Any = None) -> str:
     values = value if isinstance(value, list) else [value]
     if is_data_table(key) and all(isinstance(item, str) for item in values):
         return f"{key}.dataset"
-    return f"{key}.name" if key in NAMED_TABLES else key
+    return f"{key}.name" if key in part_tables() else key
 
 
 def _length(axis: Axis) -> int:

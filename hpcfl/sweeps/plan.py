@@ -12,21 +12,26 @@ from typing import Any
 
 from hpcfl.config.assembly import Assembly, assemble
 from hpcfl.config.defaults import without_defaults
-from hpcfl.config.overrides import FREE_TABLES, Settings, data_tables, leaves
+from hpcfl.config.overrides import Settings, data_tables, leaves
 from hpcfl.config.request import Request, add_object, make_request
+from hpcfl.config.schema import without
 from hpcfl.errors import HpcflError
 from hpcfl.experiment.perform import rehearse
-from hpcfl.experiment.sameness import AFTER_PRETRAINING, require_one_name, require_same_data
+from hpcfl.experiment.sameness import require_one_name, require_same_data
+from hpcfl.options import Role
 from hpcfl.runs import code
 from hpcfl.runs.handover import handover
-from hpcfl.runs.ledger import Entry, Ledger
-from hpcfl.runs.run import Run
+from hpcfl.runs.ledger import PRETRAININGS, RUNS, Entry, Ledger
+from hpcfl.runs.result import OVER
+from hpcfl.runs.run import Run, has_begun
 from hpcfl.sweeps.grid import Point
-from hpcfl.sweeps.status import ACTIVE, OVER
+from hpcfl.sweeps.status import ACTIVE
 
 
 @dataclass(frozen=True)
-class Candidate:
+class SweepRun:
+    """A point of the grid, checked and named."""
+
     point: Point
     request: Request
     assembly: Assembly
@@ -34,7 +39,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Unit:
+class Chain:
     """Requests that one job takes in turn: a run, or a pretraining and the runs that share it."""
 
     requests: list[Request]
@@ -42,9 +47,9 @@ class Unit:
     """A job that is at work on the pretraining."""
 
 
-def check(points: Sequence[Point], out: Path) -> list[Candidate]:
+def check(points: Sequence[Point], out: Path) -> list[SweepRun]:
     """Validate every config. Nothing is written to the sweep's folder."""
-    candidates, objects = {}, dict[str, Any]()
+    runs, objects = {}, dict[str, Any]()
     for point in points:
         with _about(point):
             request = make_request(point.settings, out)
@@ -53,72 +58,71 @@ def check(points: Sequence[Point], out: Path) -> list[Candidate]:
             assembly = assemble(request.settings, request.objects)
         config = dict(leaves(assembly.config.settings()))
         # Without defaults, so that an option added to hpcfl later renames no folder.
-        chosen = without_defaults(assembly.config)
-        chosen = {key: value for key, value in chosen.items() if f"{key}." not in FREE_TABLES}
-        early = chosen if assembly.config.evaluate.probe_every else _before_finetuning(chosen)
-        entry: Entry = {
-            "folder": f"runs/{_name(config, chosen)}",
-            "arm": point.arm,
-            "options": dict.fromkeys([*point.own, *point.swept, "seed"]),
-            "pretraining": _name(config, early),
-            "given": [k for k, _ in leaves(request.settings) if not k.startswith(FREE_TABLES)],
-            "config": config,
-        }
+        chosen = without(Role.IGNORED, without_defaults(assembly.config))
+        probes = assembly.config.evaluate.probe_every
+        entry = Entry(
+            folder=f"{RUNS}/{_name(config, chosen)}",
+            arm=point.arm,
+            options=dict.fromkeys([*point.own, *point.swept, "seed"]),
+            pretraining=_name(
+                config, chosen if probes else without(Role.AFTER_PRETRAINING, chosen)
+            ),
+            given=[key for key, _ in leaves(without(Role.IGNORED, request.settings))],
+            config=config,
+        )
         # The code is compared once for the whole sweep, and the copy is what runs.
         digests = code.digests(request.settings, request.digests)
-        request = replace(request, out=out / entry["folder"], force=True, digests=digests)
-        candidates[entry["folder"], point.arm] = Candidate(point, request, assembly, entry)
-    return list(candidates.values())
+        request = replace(request, out=out / entry.folder, force=True, digests=digests)
+        runs[entry.folder, point.arm] = SweepRun(point, request, assembly, entry)
+    return list(runs.values())
 
 
-def prepare(candidates: Sequence[Candidate], ledger: Ledger, states: Mapping[str, str]) -> None:
+def prepare(runs: Sequence[SweepRun], ledger: Ledger, states: Mapping[str, str]) -> None:
     """Build each store once, and try each kind of run up to its first round."""
     pretrained = defaultdict(set)
     for entry in ledger.runs:
-        pretrained[entry["pretraining"]].add(entry.get("after") or entry["folder"])
+        pretrained[entry.pretraining].add(entry.after or entry.folder)
     built: dict[str, dict[str, Path]] = {}
     names: dict[Path, str] = {}
     rehearsed = set()
-    for candidate in candidates:
-        settings, run = candidate.assembly.config.settings(), Run(candidate.request.out)
-        size = candidate.assembly.config.input.size
+    for run in runs:
+        settings, begun = run.assembly.config.settings(), Run(run.request.out)
+        size = run.assembly.config.input.size
         data = _digest([data_tables(settings), settings["partition"], settings["task"], size])
         # Runs that differ only in their seeds and in the size of a real number are of one kind.
-        config = candidate.entry["config"].items()
+        config = run.entry.config.items()
         kind = _digest(
             {k: bool(v) if isinstance(v, float) else v for k, v in config if k[-4:] != "seed"}
         )
-        with _about(candidate.point):
+        with _about(run.point):
             if data not in built:
-                built[data] = candidate.assembly.prepare_stores()
+                built[data] = run.assembly.prepare_stores()
                 for place, table in data_tables(settings).items():
                     store, name = built[data][place], table["dataset"]
                     require_one_name(place, names.setdefault(store, name), name)
-            if seen := run.record.get("data"):  # No target, if its shared pretraining diverged.
-                require_same_data(run, {k: v.name for k, v in built[data].items() if k in seen})
-            if states[candidate.entry["folder"]] in OVER + ACTIVE:
+            if seen := begun.record.get("data"):  # No target, if its shared pretraining diverged.
+                require_same_data(begun, {k: v.name for k, v in built[data].items() if k in seen})
+            if states[run.entry.folder] in OVER + ACTIVE:
                 continue
-            for folder in pretrained[candidate.entry["pretraining"]]:
+            for folder in pretrained[run.entry.pretraining]:
                 if (other := Run(ledger.folder / folder)).record:
                     require_same_data(other, {"source": built[data]["source"].name})
             if kind not in rehearsed:
-                rehearse(candidate.assembly, built[data])
+                rehearse(run.assembly, built[data])
                 rehearsed.add(kind)
 
 
-def arrange(
-    candidates: Sequence[Candidate], ledger: Ledger, states: Mapping[str, str]
-) -> list[Unit]:
+def arrange(runs: Sequence[SweepRun], ledger: Ledger, states: Mapping[str, str]) -> list[Chain]:
     """What is left to do. Notes in the ledger which run each one fine-tunes."""
-    waiting: dict[str, dict[str, Candidate]] = defaultdict(dict)
-    for candidate in candidates:
-        if states[candidate.entry["folder"]] not in OVER + ACTIVE:
-            waiting[candidate.entry["pretraining"]][candidate.entry["folder"]] = candidate
+    waiting: dict[str, dict[str, SweepRun]] = defaultdict(dict)
+    for run in runs:
+        if states[run.entry.folder] not in OVER + ACTIVE:
+            waiting[run.entry.pretraining][run.entry.folder] = run
     kin = defaultdict(list)
     for entry in ledger.runs:
-        kin[entry["pretraining"]].append(entry)
+        kin[entry.pretraining].append(entry)
 
-    units = []
+    chains = []
     for name, members in waiting.items():
         parent, first, job = _parent(name, members, kin[name], states, ledger.folder)
         sharing = {
@@ -127,17 +131,17 @@ def arrange(
             if parent and folder != parent and _can_inherit(member)
         }
         for entry in kin[name]:
-            if entry["folder"] in members:
-                entry["after"] = parent if entry["folder"] in sharing else None
-        units += [Unit([m.request]) for f, m in members.items() if f not in (parent, *sharing)]
+            if entry.folder in members:
+                entry.after = parent if entry.folder in sharing else None
+        chains += [Chain([m.request]) for f, m in members.items() if f not in (parent, *sharing)]
         if first or sharing:
-            units.append(Unit([*first, *sharing.values()], job))
-    return units
+            chains.append(Chain([*first, *sharing.values()], job))
+    return chains
 
 
 def _parent(
     name: str,
-    members: Mapping[str, Candidate],
+    members: Mapping[str, SweepRun],
     kin: Sequence[Entry],
     states: Mapping[str, str],
     out: Path,
@@ -147,35 +151,31 @@ def _parent(
     def find(test: Callable[[Entry], Any]) -> Entry | None:
         return next(filter(test, kin), None)
 
-    def has_model(entry: Entry) -> bool:
-        return handover(Run(out / entry["folder"])) is not None
+    def is_pretrained(entry: Entry) -> bool:
+        return handover(Run(out / entry.folder)) is not None
 
-    shared = f"pretraining/{name}"
+    shared = f"{PRETRAININGS}/{name}"
     if Run(out / shared).status in OVER:
         return shared, [], None
-    if entry := find(lambda entry: states[entry["folder"]] in OVER and has_model(entry)):
-        return entry["folder"], [], None
-    if entry := find(lambda entry: states[entry["folder"]] in ACTIVE and entry.get("job")):
-        return entry.get("after") or entry["folder"], [], entry["job"]
+    if entry := find(lambda entry: states[entry.folder] in OVER and is_pretrained(entry)):
+        return entry.folder, [], None
+    if entry := find(lambda entry: states[entry.folder] in ACTIVE and entry.job):
+        return entry.after or entry.folder, [], entry.job
     for folder, member in members.items():
         if not member.assembly.config.all_targets:
             return folder, [member.request], None
     heirs = [member.request for member in members.values() if _can_inherit(member)]
     if len(heirs) > 1 or (heirs and (out / shared).exists()):
-        settings = _before_finetuning(heirs[0].settings)
+        settings = without(Role.AFTER_PRETRAINING, heirs[0].settings)
         return shared, [replace(heirs[0], settings=settings, out=out / shared)], None
     return None, [], None
 
 
-def _can_inherit(member: Candidate) -> bool:
+def _can_inherit(member: SweepRun) -> bool:
     """A run that has begun a pretraining of its own goes on with that."""
     config = member.assembly.config
-    begun = (member.request.out / "config.toml").exists() and not member.entry.get("after")
+    begun = has_begun(Run(member.request.out)) and not member.entry.after
     return bool(config.all_targets) and not config.evaluate.probe_every and not begun
-
-
-def _before_finetuning(settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if f"{key}." not in AFTER_PRETRAINING}
 
 
 def _name(config: Mapping[str, Any], identity: Settings) -> str:

@@ -3,36 +3,26 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import tomli_w
-
-from hpcfl.cluster.launch import Order, launch
+from hpcfl.cluster.launch import launch
+from hpcfl.config.request import PackedRequest
 from hpcfl.errors import InputError, StoppedError
-from hpcfl.files import write_json, write_whole
+from hpcfl.runs.failures import failure_in, mark_failed
+from hpcfl.runs.folder import share_divergence
 from hpcfl.runs.handover import handover
-from hpcfl.runs.ledger import failure_in, mark_failed
-from hpcfl.runs.run import Run
+from hpcfl.runs.result import OVER
+from hpcfl.runs.run import Run, has_model, result_of
 from hpcfl.signals import StopSignals
-from hpcfl.sweeps.status import OVER
 
 
-@dataclass(frozen=True)
-class Step:
-    folder: Path
-    order: Order
-    config: dict[str, Any]
-    after: Path | None
-    """The run that it fine-tunes."""
-
-
-class Batch:
-    def __init__(self, steps: Sequence[Step], job: str, report: Callable[[Step], None]) -> None:
-        """`report` is called as each step ends, however it does."""
+class Queue:
+    def __init__(
+        self, requests: Sequence[PackedRequest], job: str, report: Callable[[PackedRequest], None]
+    ) -> None:
+        """`report` is called as each request ends, however it does."""
         self._job, self._report = job, report
-        self.left = [s for s in steps if not _is_over(s.folder) and not failure_in(s.folder, job)]
+        self.left = [r for r in requests if not _is_over(r.out) and not failure_in(r.out, job)]
 
     def work(
         self,
@@ -43,27 +33,31 @@ class Batch:
     ) -> None:
         """Until nothing is left, or a signal comes. Ranks start anew only after a failure."""
         while self.left and not signals.asked:
-            step = self.left[0]
-            if step.after and not _is_pretrained(step.after):
+            request = self.left[0]
+            if request.pretrained and not _is_pretrained(request.pretrained):
                 with contextlib.suppress(OSError):
-                    self._share_fate(step, Run(step.after))
+                    self._share_fate(request, Run(request.pretrained))
                 self._report(self.left.pop(0))
             else:
                 self._launch(launcher, ranks, signals, watch)
 
     def give_up(self, cause: str) -> None:
-        """Mark the next step as failed."""
+        """Mark the next request as failed."""
         with contextlib.suppress(OSError):  # On a full disk, status says that it left no result.
-            mark_failed(self.left[0].folder, self._job, cause)
+            mark_failed(self.left[0].out, self._job, cause)
         self._report(self.left.pop(0))
 
     def _launch(
         self, launcher: Sequence[str], ranks: int, signals: StopSignals, watch: Callable[[], None]
     ) -> None:
-        coming, count = {step.folder for step in self.left}, len(self.left)
+        coming, count = {request.out for request in self.left}, len(self.left)
 
-        def can_start(step: Step) -> bool:
-            return not step.after or step.after in coming or _is_pretrained(step.after)
+        def can_start(request: PackedRequest) -> bool:
+            return (
+                not request.pretrained
+                or request.pretrained in coming
+                or _is_pretrained(request.pretrained)
+            )
 
         def advance(done: int) -> None:
             while count - len(self.left) < done:
@@ -73,29 +67,24 @@ class Batch:
             advance(done)
             watch()
 
-        orders = [step.order for step in itertools.takewhile(can_start, self.left)]
-        done, error = launch(orders, launcher, ranks, signals, look)
+        ready = list(itertools.takewhile(can_start, self.left))
+        done, error = launch(ready, launcher, ranks, signals, look)
         advance(done)
         if error is None or signals.asked or not self.left:
             return
-        if isinstance(error, StoppedError) or _is_over(self.left[0].folder):
+        if isinstance(error, StoppedError) or _is_over(self.left[0].out):
             self._report(self.left.pop(0))
         else:
             self.give_up(str(error))
 
-    def _share_fate(self, step: Step, parent: Run) -> None:
-        """A run whose pretraining diverged looks as if it had diverged by itself."""
-        result = parent.result
-        if parent.status != "diverged" or (parent.path / "model.safetensors").exists():
-            why = failure_in(parent.path, self._job) or result.get("error", "it did not finish")
-            mark_failed(step.folder, self._job, f"its pretraining, {parent.path.name}: {why}")
-            return
-        step.folder.mkdir(parents=True, exist_ok=True)
-        config = step.config | {"engine": parent.config["engine"]}
-        write_json(step.folder / "run.json", parent.record)
-        write_whole(step.folder / "config.toml", tomli_w.dumps(config))
-        write_whole(step.folder / "metrics.jsonl", (parent.path / "metrics.jsonl").read_bytes())
-        write_json(step.folder / "result.json", result | {"pretrained": str(parent.path)})
+    def _share_fate(self, request: PackedRequest, parent: Run) -> None:
+        """Of a run whose pretraining has given no model."""
+        result = result_of(parent)
+        if result.status == "diverged" and not has_model(parent):
+            share_divergence(parent, request.out, request.settings)
+        else:
+            why = failure_in(parent.path, self._job) or result.error or "it did not finish"
+            mark_failed(request.out, self._job, f"its pretraining, {parent.path.name}: {why}")
 
 
 def _is_pretrained(folder: Path) -> bool:

@@ -1,7 +1,6 @@
 """What a sweep's SLURM job does: start its runs with srun, and requeue itself when warned."""
 
 import contextlib
-import json
 import os
 import signal
 import sys
@@ -9,19 +8,22 @@ import time
 from dataclasses import dataclass
 
 from hpcfl.cluster import scheduler
+from hpcfl.config.request import PackedRequest
 from hpcfl.errors import STOPPED, StoppedError
-from hpcfl.files import write_json
 from hpcfl.mpi.library import probe, srun_plugin
 from hpcfl.runs.claims import slurm_job
+from hpcfl.runs.failures import count_stall
 from hpcfl.signals import StopSignals
-from hpcfl.sweeps.queue import Batch, Step
+from hpcfl.sweeps.queue import Queue
 
 _MOST_STALLS = 3
 
 
 @dataclass(frozen=True)
 class Job:
-    steps: list[Step]
+    """submitit pickles it, and calls it in the job."""
+
+    requests: list[PackedRequest]
     ranks: int
     cpus: int
     mpi: str
@@ -32,7 +34,9 @@ class Job:
     def __call__(self) -> None:
         name = slurm_job() or ""
         sys.path += [entry for entry in self.path.split(os.pathsep) if entry not in sys.path]
-        batch = Batch(self.steps, name, lambda step: print(f"{step.folder} has ended", flush=True))
+        queue = Queue(
+            self.requests, name, lambda ended: print(f"{ended.out} has ended", flush=True)
+        )
         deadline = None
 
         def watch() -> None:
@@ -45,16 +49,16 @@ class Job:
 
         with StopSignals() as signals:
             with contextlib.suppress(StoppedError):
-                batch.work(self._launcher(), self.ranks, signals, watch)
+                queue.work(self._launcher(), self.ranks, signals, watch)
             # TERM means a cancellation, or a preemption after which SLURM requeues by itself.
-            if not batch.left or signals.received != {signal.SIGUSR1}:
+            if not queue.left or signals.received != {signal.SIGUSR1}:
                 return
-            if _stalls(batch.left[0], name) >= _MOST_STALLS:
-                batch.give_up(
+            if count_stall(queue.left[0].out, name) >= _MOST_STALLS:
+                queue.give_up(
                     f"it saved no new checkpoint in {_MOST_STALLS} time limits in a row; "
                     "raise the job's time or warning, or lower checkpoint.minutes"
                 )
-            if batch.left:
+            if queue.left:
                 print(f"requeueing job {name} before its time limit", flush=True)
                 scheduler.command("scontrol", "requeue", name)
 
@@ -71,17 +75,3 @@ class Job:
             "--export=ALL",
             "--input=0",
         ]
-
-
-def _stalls(step: Step, job: str) -> int:
-    """How many of this job's time limits in a row have found the run at the same checkpoint."""
-    file = step.folder / ".requeues.json"
-    newest = max((path.name for path in step.folder.glob("checkpoints/round-*")), default=None)
-    try:
-        before = json.loads(file.read_bytes())
-    except (OSError, ValueError):
-        before = {}
-    count = before["stalls"] + 1 if before.get("at") == [job, newest] else 0
-    step.folder.mkdir(parents=True, exist_ok=True)
-    write_json(file, {"at": [job, newest], "stalls": count})
-    return count

@@ -6,26 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from hpcfl.cluster import scheduler
-from hpcfl.cluster.launch import Order, local_launcher
+from hpcfl.cluster.launch import local_launcher
 from hpcfl.cluster.slurm import Site
-from hpcfl.config.assembly import assemble
-from hpcfl.config.request import Request
+from hpcfl.config.request import PackedRequest, pack
 from hpcfl.errors import InputError, StoppedError
-from hpcfl.experiment.progress import Display, show
+from hpcfl.experiment.progress import Display
 from hpcfl.runs import claims
-from hpcfl.runs.ledger import Ledger, failure_in
-from hpcfl.runs.run import Run
+from hpcfl.runs.failures import failure_in
+from hpcfl.runs.ledger import CODE, JOBS, OUTPUT, Ledger
+from hpcfl.runs.metrics import in_words, unit_of
+from hpcfl.runs.result import OVER, Score
+from hpcfl.runs.run import Run, is_run, result_of
 from hpcfl.signals import StopSignals
 from hpcfl.sweeps import plan, snapshot
 from hpcfl.sweeps.grid import Point
-from hpcfl.sweeps.queue import Batch, Step
-from hpcfl.sweeps.status import ACTIVE, OVER, survey
+from hpcfl.sweeps.queue import Queue
+from hpcfl.sweeps.status import ACTIVE, status_of_sweep
+from hpcfl.sweeps.submit import submit
 
 
-class Sweeping:
+class Starter:
     def __init__(
         self,
         points: Sequence[Point],
@@ -36,29 +37,29 @@ class Sweeping:
     ) -> None:
         """Without a table of `slurm` options, the runs are local."""
         self._out, self._ranks, self._force = out, ranks or 1, force
-        self._site = None if slurm is None else Site(slurm, out, ranks)
+        self._site = None if slurm is None else Site(slurm, out, JOBS, ranks)
         self._launcher = [] if self._site else local_launcher(self._ranks)
         self._say = Display(True).say
-        if out.is_file() or (out / "run.json").exists():
+        if out.is_file() or is_run(out):
             raise InputError(f"--out {out} is a file or a single run; name a folder for the sweep")
-        self._candidates = plan.check(points, out)
-        self._labels = {c.request.out: str(c.point) for c in self._candidates}
-        idle = (text for c in self._candidates for text in c.assembly.config.idle_options())
+        self._runs = plan.check(points, out)
+        self._labels = {run.request.out: str(run.point) for run in self._runs}
+        idle = (text for run in self._runs for text in run.assembly.config.idle_options())
         for text in dict.fromkeys(idle):
             self._say(f"warning: {text}")
 
     def show(self) -> None:
         """What `start` would do. No store is built, and the sweep's folder is not touched."""
         ledger, states = self._enter()
-        units = plan.arrange(self._candidates, ledger, states)
-        parents = {entry["folder"]: entry.get("after") for entry in ledger.runs}
-        for candidate in self._candidates:
-            folder = candidate.entry["folder"]
+        chains = plan.arrange(self._runs, ledger, states)
+        parents = {entry.folder: entry.after for entry in ledger.runs}
+        for run in self._runs:
+            folder = run.entry.folder
             shares = f"  (fine-tunes {parents[folder]})" if parents[folder] else ""
-            self._say(f"{folder}  {states[folder]}  {candidate.point}{shares}")
+            self._say(f"{folder}  {states[folder]}  {run.point}{shares}")
         self._say(self._summary(states))
-        if self._site and units:
-            self._say(self._site.show(len(units)))
+        if self._site and chains:
+            self._say(self._site.show(len(chains)))
 
     def start(self) -> None:
         if self._site and not scheduler.is_reachable():
@@ -68,22 +69,23 @@ class Sweeping:
             )
         with StopSignals() as signals:
             with signals.urgent():
-                plan.prepare(self._candidates, *self._enter())
+                plan.prepare(self._runs, *self._enter())
             with self._claim() as token:
                 with signals.urgent():
                     ledger, states = self._enter()
-                    work = self._work(plan.arrange(self._candidates, ledger, states))
+                    chains = plan.arrange(self._runs, ledger, states)
+                    packed = self._pack(chains)
                 ledger.save()
                 self._say(self._summary(states))
                 if self._site:
-                    self._site.submit(work, ledger, self._say)
+                    submit(chains, packed, self._site, ledger, self._say)
                 else:
-                    self._run_here(work, ledger, f"{scheduler.LOCAL}{token}", signals)
+                    self._run_here(chains, packed, ledger, f"{scheduler.LOCAL}{token}", signals)
 
     def _enter(self) -> tuple[Ledger, dict[str, str]]:
         """The ledger with this sweep's runs added, and each folder's state."""
         ledger = Ledger(self._out)
-        code = {k: v for c in self._candidates for k, v in c.request.digests.items()}
+        code = {k: v for run in self._runs for k, v in run.request.digests.items()}
         changed = [name for name, digest in code.items() if ledger.code.get(name, digest) != digest]
         if changed and not self._force:
             raise InputError(
@@ -92,11 +94,10 @@ class Sweeping:
                 "with --force, which keeps the finished runs as they are"
             )
         ledger.code |= code
-        ledger.add([dict(candidate.entry) for candidate in self._candidates])
-        asked = ledger.runs[-len(self._candidates) :]
-        for candidate, entry in zip(self._candidates, asked, strict=True):
-            candidate.entry["after"] = entry.get("after")
-        return ledger, {row["folder"]: row["state"] for row in survey(ledger)[0]}
+        entries = ledger.add([run.entry for run in self._runs])
+        for run, entry in zip(self._runs, entries, strict=True):
+            run.entry.after = entry.after
+        return ledger, {row["folder"]: row["state"] for row in status_of_sweep(ledger)[0]}
 
     @contextlib.contextmanager
     def _claim(self) -> Iterator[str]:
@@ -115,19 +116,19 @@ class Sweeping:
         finally:
             claim.release()
 
-    def _work(self, units: Sequence[plan.Unit]) -> list[tuple[list[Step], str | None]]:
-        """Each unit's steps, and the job that it must wait for."""
-        copies = snapshot.take((r for unit in units for r in unit.requests), self._out / "code")
-        return [([self._step(r, copies) for r in unit.requests], unit.waits_for) for unit in units]
-
-    def _step(self, request: Request, copies: dict[str, Path]) -> Step:
-        order = Order(cloudpickle.dumps(request), request.out / "output.log", copies)
-        heir = request.pretrained is not None
-        config = assemble(request.settings, request.objects).config.settings() if heir else {}
-        return Step(request.out, order, config, request.pretrained)
+    def _pack(self, chains: Sequence[plan.Chain]) -> dict[Path, PackedRequest]:
+        """Each request by its folder. The user's code is copied for them."""
+        requests = [request for chain in chains for request in chain.requests]
+        copies = snapshot.take(requests, self._out / CODE)
+        configs = {run.request.out: run.assembly.config for run in self._runs}
+        return {
+            r.out: pack(r, log=r.out / OUTPUT, copies=copies, settings=settings)
+            for r in requests
+            for settings in [configs[r.out].settings() if r.pretrained else {}]
+        }
 
     def _summary(self, states: dict[str, str]) -> str:
-        counts = Counter(states[folder] for folder in {c.entry["folder"] for c in self._candidates})
+        counts = Counter(states[folder] for folder in {run.entry.folder for run in self._runs})
         kept = {state: counts[state] for state in OVER + ACTIVE if counts[state]}
         words = [f"{counts.total() - sum(kept.values())} to start"]
         words += [f"{count} {state}" for state, count in kept.items()]
@@ -135,36 +136,38 @@ class Sweeping:
 
     def _run_here(
         self,
-        work: list[tuple[list[Step], str | None]],
+        chains: Sequence[plan.Chain],
+        packed: Mapping[Path, PackedRequest],
         ledger: Ledger,
         job: str,
         signals: StopSignals,
     ) -> None:
-        for held, other in work:
-            if other:
-                self._say(f"{len(held)} run(s) need job {other}'s pretraining; start them after it")
-        steps = [step for unit, other in work if not other for step in unit]
-        ledger.assign({str(step.folder.relative_to(self._out)): job for step in steps})
-        places = {step.folder: number for number, step in enumerate(steps, 1)}
+        for chain in chains:
+            if other := chain.waits_for:
+                count = len(chain.requests)
+                self._say(f"{count} run(s) need job {other}'s pretraining; start them after it")
+        folders = [r.out for chain in chains if not chain.waits_for for r in chain.requests]
+        ledger.assign(dict.fromkeys(folders, job))
+        places = {folder: number for number, folder in enumerate(folders, 1)}
 
-        def report(step: Step) -> None:
-            label = self._labels.get(step.folder, "shared pretraining") or step.folder.name
-            outcome = _outcome(step.folder, job)
-            self._say(f"[{places[step.folder]}/{len(steps)}] {label}: {outcome}")
+        def report(ended: PackedRequest) -> None:
+            label = self._labels.get(ended.out, "shared pretraining") or ended.out.name
+            self._say(f"[{places[ended.out]}/{len(folders)}] {label}: {_outcome(ended.out, job)}")
 
-        batch = Batch(steps, job, report)
-        batch.work(self._launcher, self._ranks, signals)
-        if batch.left:
+        queue = Queue([packed[folder] for folder in folders], job, report)
+        queue.work(self._launcher, self._ranks, signals)
+        if queue.left:
             raise StoppedError("stopped by a signal; the same command goes on with the sweep")
 
 
 def _outcome(folder: Path, job: str) -> str:
     if failure := failure_in(folder, job):
         return f"failed: {failure}"
-    result = Run(folder).result
-    if result.get("status") != "finished":
-        return result.get("error", "it left no result")
-    metric = result["metric"]
-    scores = {place: result.get(f"{place}_{metric}") for place in ("source", "target")}
-    shown = (f"{k} {metric} {show(metric, v)}" for k, v in scores.items() if v is not None)
+    result = result_of(Run(folder))
+    if result.status != "finished":
+        return result.error or "it left no result"
+    metric = str(result.metric)
+    scores = {place: result.scores.get(Score(place, metric)) for place in ("source", "target")}
+    unit = unit_of(metric, result.units)
+    shown = (f"{k} {metric} {in_words(v, unit)}" for k, v in scores.items() if v is not None)
     return ", ".join(shown) or "finished"

@@ -11,8 +11,8 @@ from hpcfl.cluster import scheduler
 from hpcfl.errors import HpcflError, InputError
 from hpcfl.runs import claims
 from hpcfl.runs.ledger import Ledger
-from hpcfl.runs.run import Run
-from hpcfl.sweeps.status import ACTIVE, survey
+from hpcfl.runs.run import Run, result_of
+from hpcfl.sweeps.status import ACTIVE, status_of_sweep
 
 _OUTAGE = 600.0
 """Seconds for which `wait` bears with a SLURM controller that does not answer."""
@@ -30,14 +30,15 @@ class Sweep:
     def status(self) -> list[dict[str, Any]]:
         """For each run: `folder`, `arm`, the swept options, `state`, `round`, `rounds`,
         `seconds_left`, `job` and `cause`."""
-        return survey(self._ledger())[0]
+        return status_of_sweep(self._ledger())[0]
 
     def results(self) -> list[dict[str, Any]]:
         """Flat rows for `pandas.DataFrame`: those of `status`, and each finished run's scores."""
         rows = self.status()
         for row in rows:
             if row["state"] == "finished":
-                row |= {k: v for k, v in _scores(Run(self.path / row["folder"])) if k not in row}
+                numbers = result_of(Run(self.path / row["folder"])).numbers()
+                row |= {name: value for name, value in numbers.items() if name not in row}
         return rows
 
     def wait(self) -> "Sweep":
@@ -55,7 +56,9 @@ class Sweep:
 
     def cancel(self) -> int:
         """Stop the sweep's jobs, and return their number. Running runs save a checkpoint."""
-        jobs = [job for job in survey(self._ledger())[1] if not job.startswith(scheduler.LOCAL)]
+        jobs = [
+            job for job in status_of_sweep(self._ledger())[1] if not job.startswith(scheduler.LOCAL)
+        ]
         if jobs:
             scheduler.command("scancel", *sorted({job.partition("_")[0] for job in jobs}))
         if (local := claims.owner(self.path)) is None:
@@ -70,11 +73,3 @@ class Sweep:
         if not ledger.runs:
             raise InputError(f"{self.path} is not a sweep folder; give the folder that --out named")
         return ledger
-
-
-def _scores(run: Run) -> list[tuple[str, Any]]:
-    result = run.result
-    for name, scores in result.get("targets", {}).items():
-        result |= {f"targets.{name}.{key}": value for key, value in scores.items()}
-    result["seconds"] = sum(result.get("time", {}).values())
-    return [(k, v) for k, v in result.items() if v is None or isinstance(v, int | float)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import hpcfl
-from hpcfl.engine.federation import Federation
+from hpcfl.experiment import pretraining
 from hpcfl.mpi import world
 from hpcfl.mpi.startup import connect
 from hpcfl.runs.folder import RunFolder
@@ -31,13 +31,13 @@ def before(stack, owner, name, action):
 def play(out, settings, stop=None, slow=False, piece=None):
     """`stop` is a round and a signal, which the last rank alone gets."""
 
-    def interrupt(federation, number, *_):
-        if number == stop[0] and connect().rank == connect().size - 1:
+    def interrupt(context, state, plan, poll):
+        if plan.round == stop[0] and connect().rank == connect().size - 1:
             signal.raise_signal(getattr(signal, stop[1]))
 
     with ExitStack() as stack:
         if stop:
-            before(stack, Federation, "run_round", interrupt)
+            before(stack, pretraining, "run_round", interrupt)
         if slow:
             before(stack, RunFolder, "write_result", lambda *_: time.sleep(2.5))
         if piece:

@@ -4,11 +4,11 @@ import pytest
 
 from hpcfl.config.overrides import leaves
 from hpcfl.errors import InputError
-from hpcfl.sweeps.grid import Design
+from hpcfl.sweeps.grid import Grid
 
 
 def runs(*overrides, origin=None, linked=(), only=(), **table):
-    points = Design(origin, overrides, {}, table, linked).points(only)
+    points = Grid(origin, overrides, {}, table, linked).points(only)
     return [(point.arm, dict(leaves(point.settings))) for point in points]
 
 
@@ -109,7 +109,7 @@ def test_the_short_form_of_a_data_set_is_the_same_option(tmp_path, monkeypatch):
     assert runs("target=mnist", grid=grid) == [(None, {"target.dataset": "mnist"})]
     assert values("source.dataset", "source=a.npz,svhn") == [str(tmp_path / "a.npz"), "svhn"]
     assert values("target.dataset", "target=,a.npz") == [None, str(tmp_path / "a.npz")]
-    (point,) = Design(None, ["target=svhn"], {}, {}, [["target"]]).points()
+    (point,) = Grid(None, ["target=svhn"], {}, {}, [["target"]]).points()
     assert point.swept == {"target.dataset": "svhn"}
 
     (file := tmp_path / "plans" / "sweep.toml").parent.mkdir()

@@ -14,10 +14,10 @@ from cluster.scenes import FAULTY, STATEFUL, contents, is_alive, outcome, starte
 
 import hpcfl
 from hpcfl.cluster import scheduler
-from hpcfl.cluster.launch import Order
-from hpcfl.runs.ledger import failure_in
+from hpcfl.config.request import PackedRequest
+from hpcfl.runs.failures import failure_in
 from hpcfl.sweeps import snapshot
-from hpcfl.sweeps.queue import Batch, Step
+from hpcfl.sweeps.queue import Queue
 from hpcfl.sweeps.slurm_job import Job
 
 
@@ -168,8 +168,8 @@ def test_a_job_requeues_until_it_stops_making_progress(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")
     monkeypatch.setattr(scheduler, "command", lambda *words: commands.append(words))
-    monkeypatch.setattr(Batch, "work", lambda *_: signal.raise_signal(signal.SIGUSR1))
-    job = Job([Step(tmp_path, Order(b""), {}, None)], 1, 1, "auto", 60, sys.path[0])
+    monkeypatch.setattr(Queue, "work", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    job = Job([PackedRequest(b"", tmp_path)], 1, 1, "auto", 60, sys.path[0])
     for round in range(20):
         (tmp_path / f"checkpoints/round-{round:08d}").mkdir(parents=True)
         job()

@@ -4,7 +4,8 @@ import torch
 from data.stores import build, noise, npz, whole
 from PIL import Image
 
-from hpcfl.data.inputs import InputOptions, Inputs
+from hpcfl.data.inputs import Inputs
+from hpcfl.data.options import InputOptions
 from hpcfl.errors import InputError
 
 X = noise(12, 3, 8, 8)

@@ -1,11 +1,15 @@
 """The GPU path without a GPU. Meta tensors have a device and a shape, but no values."""
 
+import itertools
+
 import numpy as np
 import pytest
 import small
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 import hpcfl
 from hpcfl.algorithms import ALGORITHMS
@@ -13,9 +17,12 @@ from hpcfl.clock import Clock
 from hpcfl.config.assembly import assemble
 from hpcfl.config.overrides import gather
 from hpcfl.data.store import Store
-from hpcfl.engine import graphs, hardware
+from hpcfl.engine import hardware, local
 from hpcfl.engine.exchange import allreduce
-from hpcfl.engine.stack import Stack
+from hpcfl.engine.exchange.allreduce import Flags
+from hpcfl.engine.plan import plan_round
+from hpcfl.engine.round import run_round
+from hpcfl.engine.steps import graphed
 from hpcfl.experiment import setup
 from hpcfl.experiment.progress import Display
 from hpcfl.mpi.world import World
@@ -46,7 +53,7 @@ class Watch(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
-def federation_on_meta(tmp_path, *overrides):
+def engine_on_meta(tmp_path, *overrides):
     np.savez(tmp_path / "data.npz", **small.blobs(sizes=(9, 7, 5), shape=(1, 8, 8)))
     base = {
         "source": {"dataset": str(tmp_path / "data.npz"), "images": True},
@@ -60,9 +67,9 @@ def federation_on_meta(tmp_path, *overrides):
     low = torch.bfloat16 if assembly.config.engine.precision == "bfloat16" else None
     meta, quiet = hardware.Hardware(torch.device("meta"), torch.float32, low), Display(False)
     source = Store(assembly.prepare_stores()["source"])
-    facts = setup.describe_source(assembly, source)["model"]
-    network = setup.build_network(assembly, facts, None, meta, quiet)
-    return setup.federate(assembly, network, source, meta, World(), Clock(), quiet)[1]
+    facts = setup._describe_source(assembly, source)["model"]
+    network = setup._build_network(assembly, facts, None, meta, quiet)
+    return setup.build_engine(assembly, network, source, meta, World(), Clock())
 
 
 @pytest.mark.parametrize(
@@ -75,11 +82,11 @@ def federation_on_meta(tmp_path, *overrides):
     ],
 )
 def test_every_tensor_is_on_the_device_and_steps_read_nothing_back(options, tmp_path, monkeypatch):
-    watch, reads, start = Watch(), [], setup.Federation
-    monkeypatch.setattr(setup, "Federation", lambda *parts: watch.over(start, *parts))
-    federation = federation_on_meta(tmp_path, *options.split())
+    watch, reads, start = Watch(), [], setup.initial_state
+    monkeypatch.setattr(setup, "initial_state", lambda *parts: watch.over(start, *parts))
+    context, state = engine_on_meta(tmp_path, *options.split())
     if "fedavg" not in options:
-        federation.shop.feed.hold_on_device()
+        context.feed.hold_on_device()
 
     def counting(method):
         def counted(*args, **kwargs):
@@ -91,39 +98,109 @@ def test_every_tensor_is_on_the_device_and_steps_read_nothing_back(options, tmp_
         return counted
 
     for name in ("train", "full_gradient"):
-        monkeypatch.setattr(Stack, name, counting(getattr(Stack, name)))
+        monkeypatch.setattr(local, name, counting(getattr(local, name)))
     # Meta tensors cannot carry the ranks' flags, and one rank agrees with itself anyway.
     monkeypatch.setattr(allreduce, "_agree", lambda flags, totals, *_: (flags, totals))
-    watch.over(federation.run_round, 2)
+    state.round = 1  # FedGTST has no penalty before round 2.
+    watch.over(run_round, context, state, plan_round(context, state), Flags)
     assert reads and not any(reads)
     assert watch.reads, "the watch sees the reads between stacks"
-    assert all(tensor.is_meta for tensor in federation.model().values())
+    assert all(tensor.is_meta for tensor in state.model().values())
 
 
-def test_replayed_steps_give_the_same_bits(tmp_path, monkeypatch):
-    """A stand-in for CUDA graphs: like them, it sees only the buffers that it captured."""
-    replays = []
+class Recording(TorchDispatchMode):
+    """Stands in for a CUDA graph. A replay repeats the recorded operations, and no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.overwritten, self.replays = [], [], 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not aten._local_scalar_dense.default, "a graph cannot read a value"
+        kwargs = kwargs or {}
+        for number, argument in enumerate(function._schema.arguments):
+            value = args[number] if number < len(args) else kwargs.get(argument.name)
+            writes = argument.alias_info and argument.alias_info.is_write
+            # batch_norm writes its running statistics without declaring it.
+            if isinstance(value, torch.Tensor) and (writes or argument.name.startswith("running")):
+                self.overwritten.append((value, value.clone()))
+        result = function(*args, **kwargs)
+        self.operations.append((function, args, kwargs, result))
+        return result
+
+    @torch.no_grad()
+    def undo(self):
+        """A real capture runs nothing."""
+        for tensor, before in reversed(self.overwritten):
+            tensor.data.copy_(before)
+
+    @torch.no_grad()
+    def replay(self):
+        self.replays += 1
+        for function, args, kwargs, result in self.operations:
+            fresh = tree_leaves(function(*args, **kwargs))
+            for old, new in zip(tree_leaves(result), fresh, strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Runs on the CPU take the path of `engine.cuda_graphs`. The list gets each graph."""
+    recordings = []
 
     def capture(work):
-        kept = []
+        with torch.random.fork_rng(), Recording() as recording:
+            result = work()
+        recording.undo()
+        recordings.append(recording)
+        return lambda: recording.replay() or result
 
-        def replay():
-            gradient, loss = work()
-            fresh = [dict(gradient), loss]
-            kept[:] = tree_map(torch.Tensor.copy_, kept, fresh) if kept else fresh
-            replays.append(1)
-            return hpcfl.Vector(kept[0]), kept[1]
+    def turn_on():
+        monkeypatch.setattr(graphed, "capture", capture)
+        monkeypatch.setattr(hardware.Hardware, "graphs", property(lambda _: True, lambda *_: None))
+        return recordings
 
-        return replay
+    return turn_on
 
-    options = {"source": small.blobs(sizes=(61, 58, 30, 3)), "algorithm": "fedgtst"}
-    eager = small.run(tmp_path / "eager", "client.optimizer=adam", **options)
-    monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(hardware.Hardware, "graphs", property(lambda _: True, lambda *_: None))
-    replayed = small.run(tmp_path / "replayed", "client.optimizer=adam", **options)
-    assert len(replays) > 4
+
+LONG = {"source": small.blobs(sizes=(61, 58, 30, 3)), "client": {"optimizer": "adam"}}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_replayed_steps_give_the_same_bits(algorithm, graphs, tmp_path):
+    def build(shape, classes):
+        layers = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU()
+        return nn.Sequential(*layers, nn.Linear(8, classes))
+
+    options = LONG | {"algorithm": algorithm, "model": build, "client": {"momentum": 0.5}}
+    eager = small.run(tmp_path / "eager", "loss.adjustment=logit", **options)
+    recordings = graphs()
+    replayed = small.run(tmp_path / "replayed", "loss.adjustment=logit", **options)
+    assert sum(recording.replays for recording in recordings) > 4
     assert small.same_bits(eager.weights(), replayed.weights())
     assert eager.metrics[-1]["train_loss"] == replayed.metrics[-1]["train_loss"]
+
+
+class Counting(hpcfl.Task):
+    """Its loss depends on Python state, which a graph would freeze."""
+
+    categorical, calls = True, itertools.count()
+
+    def loss(self, output, samples):
+        return F.cross_entropy(output, samples["y"], reduction="none") * (next(self.calls) % 3)
+
+
+def test_a_users_python_is_never_frozen_into_a_graph(graphs, tmp_path, monkeypatch, capsys):
+    def weights(name):
+        Counting.calls = itertools.count()
+        return small.run(tmp_path / name, task=Counting, **LONG).weights()
+
+    eager, recordings = weights("eager"), graphs()
+    assert small.same_bits(eager, weights("asked")) and not recordings
+    assert "local steps: general, because Counting is not built in" in capsys.readouterr().out
+    monkeypatch.setattr(Counting, "__module__", "hpcfl.parts.tasks")
+    assert small.distance(eager, weights("frozen")) > 1e-3, "the stand-in must show the fault"
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(1, [0] * 4), (2, [0, 1] * 2), (4, [0, 1, 2, 3])])
@@ -143,7 +220,7 @@ def test_running_out_of_memory_names_the_stack_size(tmp_path, monkeypatch):
     def exhaust(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(Stack, "train", exhaust)
+    monkeypatch.setattr(local, "train", exhaust)
     with pytest.raises(hpcfl.HpcflError, match=r"engine\.stack_size"):
         small.run(tmp_path)
 

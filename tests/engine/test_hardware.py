@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from hpcfl.engine.hardware import EngineOptions, resolve
+from hpcfl.engine.hardware import resolve
+from hpcfl.engine.options import EngineOptions
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 
 import hpcfl
-from hpcfl.engine.federation import Federation
+from hpcfl.experiment import pretraining
 
 # Named sets without a root keep paths out of the configs. Their files here are made up.
 COMMON = {
@@ -71,13 +71,13 @@ def write(folder):
     hpcfl.run(FINISHED, out=folder / "finished")
     hpcfl.sweep(SWEEP, seeds=SEEDS, out=folder / "sweep")
 
-    def interrupted(federation, number, *rest, run_round=Federation.run_round):
-        if number == STOPPED_AFTER:
+    def interrupted(context, state, plan, poll, run_round=pretraining.run_round):
+        if plan.round == STOPPED_AFTER:
             signal.raise_signal(signal.SIGUSR1)
-        return run_round(federation, number, *rest)
+        return run_round(context, state, plan, poll)
 
     with (
-        mock.patch.object(Federation, "run_round", interrupted),
+        mock.patch.object(pretraining, "run_round", interrupted),
         contextlib.suppress(hpcfl.StoppedError),
     ):
         hpcfl.run(STOPPED, out=folder / "stopped")

@@ -5,7 +5,7 @@ from methods import problems
 from methods.trials import agree
 from torch import nn
 
-from hpcfl.engine import outer
+from hpcfl.engine.steps.low_rank import LowRankLinear
 
 
 def scaled(*layers):
@@ -39,15 +39,15 @@ def repeated(input_shape, classes):
 
 
 @pytest.fixture
-def factored(monkeypatch):
-    """Gets an entry whenever a stack keeps a weight as factors."""
-    calls, original = [], outer.Factored.weighted_update
+def low_rank(monkeypatch):
+    """Gets an entry whenever a stack keeps a low-rank update in place of a weight."""
+    calls, original = [], LowRankLinear.weighted_update
 
     def counting(*arguments):
         calls.append(1)
         return original(*arguments)
 
-    monkeypatch.setattr(outer.Factored, "weighted_update", counting)
+    monkeypatch.setattr(LowRankLinear, "weighted_update", counting)
     return calls
 
 
@@ -61,9 +61,9 @@ def factored(monkeypatch):
     ],
     ids=["epoch", "steps", "personal"],
 )
-def test_wide_linear_layers_under_plain_sgd(tmp_path, factored, model, options):
+def test_wide_linear_layers_under_plain_sgd(tmp_path, low_rank, model, options):
     agree(tmp_path, model=model, rounds=3, **options)
-    assert factored
+    assert low_rank
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import hpcfl
 from hpcfl.errors import InputError
 from hpcfl.runs.run import Run
-from hpcfl.runs.tensorboard import Board, TensorboardOptions
+from hpcfl.runs.tensorboard import Board
 
 
 def train(path, after, losses, enabled=True):
@@ -16,7 +16,7 @@ def train(path, after, losses, enabled=True):
     rows = Run(path).metrics[:after]
     new = [{"round": n, "train_loss": v, "unknown": None} for n, v in enumerate(losses, after + 1)]
     (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    board = Board(TensorboardOptions(enabled=enabled))
+    board = Board(enabled)
     board.start(Run(path))
     for row in new:
         board.log(row)
@@ -44,9 +44,9 @@ def test_switching_it_on_later_shows_the_earlier_rounds(tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    Board(TensorboardOptions())
+    Board(False)
     with pytest.raises(InputError, match="pip install tensorboard"):
-        Board(TensorboardOptions(enabled=True))
+        Board(True)
 
 
 def test_a_real_run_that_is_extended_from_an_older_checkpoint_shows_each_round_once(tmp_path):

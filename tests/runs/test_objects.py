@@ -116,6 +116,6 @@ def test_a_file_whose_import_was_interrupted_is_run_again(tmp_path):
         "def value(): return 'whole'\n"
     )
     with pytest.raises(KeyboardInterrupt):
-        find(f"{file}:value", {}, {}, "model")
+        find(f"{file}:value", {}, {}, "model", {})
     mark.touch()
-    assert find(f"{file}:value", {}, {}, "model")() == "whole"
+    assert find(f"{file}:value", {}, {}, "model", {})() == "whole"

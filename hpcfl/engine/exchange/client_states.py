@@ -1,56 +1,53 @@
-"""What clients keep between rounds. Once client k has taken part, rank `k % ranks` holds it."""
+"""What clients keep between rounds. Once a client has taken part, its home rank holds that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hpcfl.clock import Clock
 from hpcfl.mpi.world import World
 
 
 class ClientStates:
     """A client's named tensors are packed into one row of bytes, on the host."""
 
-    def __init__(self, initial: Mapping[str, Tensor], world: World) -> None:
+    def __init__(self, initial: Mapping[str, Tensor], world: World, clock: Clock) -> None:
         """initial: the values that every client starts with, each [1, ...]."""
-        self._world = world
-        self._forms = {name: (tensor.shape[1:], tensor.dtype) for name, tensor in initial.items()}
+        self._world, self._clock = world, clock
+        self.forms = {name: (tensor.shape[1:], tensor.dtype) for name, tensor in initial.items()}
         self._initial = self._pack(initial)[0] if initial else np.empty(0, np.uint8)
         self.rows: dict[int, np.ndarray] = {}
         """The rows that this rank owns."""
         self._visiting: dict[int, np.ndarray] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._forms)
+        return bool(self.forms)
 
-    def fetch(self, placement: Sequence[np.ndarray]) -> None:
-        """Bring states to the ranks that train them. placement[r]: the clients of rank r."""
-        rank = self._world.rank
-        sent = [
-            self._owned(clients, rank) if r != rank else [] for r, clients in enumerate(placement)
-        ]
-        incoming = self._exchange([[self._row(client) for client in clients] for clients in sent])
-        for owner, rows in enumerate(incoming):
-            if owner != rank:
-                self._visiting.update(zip(self._owned(placement[rank], owner), rows, strict=True))
+    def is_home(self, clients: np.ndarray, rank: int | None = None) -> np.ndarray:
+        """Whether each client's state lives on a rank, by default this one."""
+        return clients % self._world.size == (self._world.rank if rank is None else rank)
 
-    def send_home(self, placement: Sequence[np.ndarray]) -> None:
-        """The inverse of `fetch`."""
-        rank, size = self._world.rank, self._world.size
-        sent = [self._owned(placement[rank], r) if r != rank else [] for r in range(size)]
-        incoming = self._exchange([[self._visiting.pop(k) for k in clients] for clients in sent])
-        for host, rows in enumerate(incoming):
-            if host != rank:
-                for client, row in zip(self._owned(placement[host], rank), rows, strict=True):
-                    self.rows[client] = row.copy()
+    @contextmanager
+    def visiting(self, placement: Sequence[np.ndarray]) -> Iterator[None]:
+        """Meanwhile, states are on the ranks that train them. placement[r]: rank r's clients."""
+        if not self or self._world.size == 1:
+            yield
+            return
+        with self._clock.section("communication"):
+            self._fetch(placement)
+        yield
+        with self._clock.section("communication"):
+            self._send_home(placement)
 
     def read(self, clients: np.ndarray, device: torch.device) -> dict[str, Tensor]:
         """The states of clients that are here, each [clients, ...]."""
         if not self:
             return {}
         rows, values, start = [self._row(client) for client in clients.tolist()], {}, 0
-        for name, (shape, dtype) in self._forms.items():
+        for name, (shape, dtype) in self.forms.items():
             end = start + shape.numel() * dtype.itemsize
             raw = torch.from_numpy(np.stack([row[start:end] for row in rows]))
             values[name], start = raw.view(dtype).view(len(rows), *shape).to(device), end
@@ -60,11 +57,30 @@ class ClientStates:
         for client, row in zip(clients.tolist(), self._pack(values), strict=True):
             (self._visiting if client in self._visiting else self.rows)[client] = row.copy()
 
+    def _fetch(self, placement: Sequence[np.ndarray]) -> None:
+        rank = self._world.rank
+        sent = [
+            self._owned(clients, rank) if r != rank else [] for r, clients in enumerate(placement)
+        ]
+        incoming = self._exchange([[self._row(client) for client in clients] for clients in sent])
+        for owner, rows in enumerate(incoming):
+            if owner != rank:
+                self._visiting.update(zip(self._owned(placement[rank], owner), rows, strict=True))
+
+    def _send_home(self, placement: Sequence[np.ndarray]) -> None:
+        rank, size = self._world.rank, self._world.size
+        sent = [self._owned(placement[rank], r) if r != rank else [] for r in range(size)]
+        incoming = self._exchange([[self._visiting.pop(k) for k in clients] for clients in sent])
+        for host, rows in enumerate(incoming):
+            if host != rank:
+                for client, row in zip(self._owned(placement[host], rank), rows, strict=True):
+                    self.rows[client] = row.copy()
+
     def _row(self, client: int) -> np.ndarray:
         return self._visiting.get(client, self.rows.get(client, self._initial))
 
     def _owned(self, clients: np.ndarray, rank: int) -> list[int]:
-        return clients[clients % self._world.size == rank].tolist()
+        return clients[self.is_home(clients, rank)].tolist()
 
     def _exchange(self, outgoing: list[list[np.ndarray]]) -> list[np.ndarray]:
         packed = [np.concatenate(rows or [self._initial[:0]]) for rows in outgoing]
@@ -72,7 +88,7 @@ class ClientStates:
 
     def _pack(self, values: Mapping[str, Tensor]) -> np.ndarray:
         columns = []
-        for name, (_, dtype) in self._forms.items():
+        for name, (_, dtype) in self.forms.items():
             tensor = values[name].detach().to("cpu", dtype)
             columns.append(tensor.flatten().contiguous().view(torch.uint8).view(len(tensor), -1))
         return torch.cat(columns, dim=1).numpy()

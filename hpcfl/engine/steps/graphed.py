@@ -1,16 +1,38 @@
 """Replay a step's forward and backward pass as one CUDA graph, while its shapes stay the same."""
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch import Tensor
 
+from hpcfl.engine.feed import Schedule
+from hpcfl.engine.steps.general import GeneralStep
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.vector import Vector
 from hpcfl.parts.views import Batch
+
+if TYPE_CHECKING:
+    from hpcfl.engine.stack import Stack
 
 T = TypeVar("T")
 
 _WARM_UP = 3
 """Steps of one shape that run as usual first. Libraries set themselves up in them."""
+
+
+class GraphedStep(GeneralStep):
+    name = "CUDA graphs"
+
+    def __init__(self, stack: Stack, algorithm: Algorithm, schedule: Schedule) -> None:
+        super().__init__(stack, algorithm, schedule)
+        self._replay = Replay()
+
+    def _differentiate(self, stack: Stack, batch: Batch) -> tuple[Vector, Tensor]:
+        return self._replay(functools.partial(super()._differentiate, stack), batch)
 
 
 class Replay:

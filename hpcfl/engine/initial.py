@@ -1,45 +1,47 @@
 """Ask the parts what they need, and lay out the state that round 1 starts from."""
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
+from hpcfl.clock import Clock
+from hpcfl.engine.context import Traffic
+from hpcfl.engine.exchange.client_states import ClientStates
+from hpcfl.engine.hardware import Hardware
 from hpcfl.engine.named_tensors import flatten, settle
-from hpcfl.engine.rounds import Workshop
+from hpcfl.engine.options import ClientOptions
+from hpcfl.engine.state import RunState
 from hpcfl.errors import InputError
 from hpcfl.keys import key
+from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
+from hpcfl.mpi.world import World
+from hpcfl.parts import Parts
 from hpcfl.parts.transforms import Payload
 from hpcfl.parts.vector import Vector, copied
 from hpcfl.parts.views import Setup
 
 
-@dataclass(frozen=True)
-class Start:
-    weights: Vector
-    buffers: Vector
-    shared: dict[str, Any]
-    personal: tuple[str, ...]
-    model_is_personal: bool
-    """Whether those include part of the model itself, and not just a method's extras."""
-    kept: dict[str, Tensor]
-    """A client's first state: `personal/...` and `own/...`, each [1, ...]."""
-    upload_bytes: int
-    """A client's update and buffers, after the transforms."""
-    download_bytes: int
-
-
-def start(shop: Workshop) -> Start:
-    network, algorithm, hardware = shop.network, shop.parts.algorithm, shop.hardware
+def initial_state(
+    parts: Parts,
+    network: Network,
+    options: ClientOptions,
+    clients: int,
+    seed: int,
+    hardware: Hardware,
+    world: World,
+    clock: Clock,
+) -> tuple[RunState, Traffic]:
+    algorithm = parts.algorithm
     trainable = {k: p for k, p in network.module.named_parameters() if p.requires_grad}
     weights, buffers = (
         _with_client_axis(trainable),
         _with_client_axis(network.module.named_buffers()),
     )
-    setup = _describe(shop, weights, buffers)
-    _check_criterion(shop)
-    with seeded(key(shop.seed, "algorithm")):
+    setup = _describe(parts, network, options, weights, buffers)
+    parts.criterion.check(setup)
+    with seeded(key(seed, "algorithm")):
         try:
             algorithm.check(setup)
         except InputError as reason:
@@ -57,36 +59,40 @@ def start(shop: Workshop) -> Start:
             )
         sent = weights.only(name for name in weights if name not in personal)
         own = dict(algorithm.client_state(setup))
-        for transform in shop.parts.transforms:
-            state = transform.client_state(setup, sent.zeros())
-            if taken := state.keys() & own.keys():
+        for transform in parts.transforms:
+            wanted = transform.client_state(setup, sent.zeros())
+            if taken := wanted.keys() & own.keys():
                 raise InputError(
                     f"client.transforms: two parts keep a client state called {taken.pop()!r}; "
                     "use that transform once, or rename the state"
                 )
-            own.update(state)
+            own.update(wanted)
         shared = settle(algorithm.shared_state(setup), hardware)
-    if not sent and shop.parts.transforms:
+    if not sent and parts.transforms:
         raise InputError("client.transforms: this algorithm sends no update; remove them")
     own = {k: v if isinstance(v, Vector) else v[None] for k, v in settle(own, hardware).items()}
     kept = flatten("personal", {name: everything[name] for name in personal}) | flatten("own", own)
 
     payload = Payload(sent.size, 8 * hardware.dtype.itemsize)
-    for transform in shop.parts.transforms:
+    for transform in parts.transforms:
         payload = transform.payload(payload)
     buffer_bytes = sum(tensor.nbytes for name, tensor in buffers.items() if name not in personal)
     upload = -(-(payload.values * payload.value_bits + payload.other_bits) // 8) + buffer_bytes
     download = sum(t.nbytes for t in (*sent.values(), *flatten("", shared).values())) + buffer_bytes
-    model_is_personal = not network.tensors().keys().isdisjoint(personal)
-    return Start(weights, buffers, shared, personal, model_is_personal, kept, upload, download)
+    last_logged = {name: np.full(clients, np.nan) for name in parts.sampler.remembers}
+    states = ClientStates(kept, world, clock)
+    state = RunState(weights, buffers, SimpleNamespace(**shared), states, last_logged)
+    return state, Traffic(personal, upload, download)
 
 
 def _with_client_axis(tensors: Any) -> Vector:
     return Vector(dict(tensors)).map(lambda tensor: copied(tensor[None]))
 
 
-def _describe(shop: Workshop, weights: Vector, buffers: Vector) -> Setup:
-    network, names = shop.network, (*weights, *buffers)
+def _describe(
+    parts: Parts, network: Network, options: ClientOptions, weights: Vector, buffers: Vector
+) -> Setup:
+    names = (*weights, *buffers)
     head = network.names_in(network.head) if network.head_name is not None else ()
     return Setup(
         weights=weights.map(copied),  # A method may keep them, and the model changes in place.
@@ -94,21 +100,7 @@ def _describe(shop: Workshop, weights: Vector, buffers: Vector) -> Setup:
         head=tuple(name for name in head if name in names),
         batch_norm=tuple(n for n in network.names_in(*network.batch_norms()) if n in names),
         features=network.head.in_features if network.ends_with_head else 0,
-        classes=network.outputs if shop.parts.task.categorical else 0,
-        optimizer=shop.client.optimizer,
-        clips=shop.client.clip_norm is not None,
+        classes=network.outputs if parts.task.categorical else 0,
+        optimizer=options.optimizer,
+        clips=options.clip_norm is not None,
     )
-
-
-def _check_criterion(shop: Workshop) -> None:
-    network = shop.network
-    if shop.loss.adjustment != "none" and not shop.parts.task.categorical:
-        raise InputError(
-            'loss.adjustment: needs class counts, and this task has no classes; set it to "none"'
-        )
-    bias = network.head.bias if network.ends_with_head else None
-    if shop.loss.share_prior and (bias is None or not bias.requires_grad):
-        raise InputError(
-            "loss.share_prior: the prior goes into the head's bias; "
-            "end the model with a Linear layer that trains one"
-        )

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpcfl.errors import HpcflError
 from hpcfl.parts.vector import Vector, as_rows, from_rows
 from hpcfl.parts.views import Value
 
@@ -59,18 +60,42 @@ class NotRepresentable(Exception):
     """A value that one client produced. The arguments are the client and the reason."""
 
 
-class Tally:
+class Outbox:
     """One rank's running totals for one pass over the cohort."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, cohort: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
+        self.cohort, self._weights, self._device = cohort, weights, device
+        self._ways: dict[str, str] = {}
         self.slots: dict[str, Slot] = {}
         self.totals: dict[str, Tensor] = {}
         self._scalars: dict[str, list[tuple[np.ndarray, Tensor]]] = defaultdict(list)
         self.fault: tuple[int, str] | None = None
 
+    def send(self, how: str, name: str, value: Value, clients: np.ndarray) -> None:
+        """A method's own value. `how` is `mean`, `total` or `maximum`."""
+        if self._ways.setdefault(name, how) != how:
+            raise HpcflError(
+                f"{name!r} is sent with both stack.{self._ways[name]} and stack.{how}; "
+                "give each value its own name"
+            )
+        self.count_bytes(sum(t.numel() * t.element_size() for t in _tensors(value).values()))
+        options = {} if how == "maximum" else {"wide": not isinstance(value, Vector)}
+        getattr(self, how)(f"sent {name}", value, clients, **options)
+
+    def mean(self, name: str, value: Value, clients: np.ndarray, wide: bool) -> None:
+        weights = self._weights[np.searchsorted(self.cohort, clients)]
+        on_device = torch.from_numpy(weights).to(self._device)
+        self._add(name, value, on_device, clients, float(weights.sum()), wide)
+
+    def total(
+        self, name: str, value: Value, clients: np.ndarray, wide: bool, factor: float = 1.0
+    ) -> None:
+        dtype = torch.float32 if factor == 1 else next(iter(_tensors(value).values())).dtype
+        weights = torch.ones(len(clients), dtype=dtype, device=self._device) / round(1 / factor)
+        self._add(name, value, weights, clients, len(clients) / len(self.cohort), wide)
+
     @torch.no_grad()
-    def add(
+    def _add(
         self, name: str, value: Value, weights: Tensor, clients: np.ndarray, room: float, wide: bool
     ) -> None:
         """Add the clients' weighted sum. `room` is their share of the range: all shares make 1.
@@ -109,18 +134,19 @@ class Tally:
             raise _blame(name, value, clients)
         torch.maximum(total, largest, out=total)
 
-    def record(self, name: str, values: Tensor, clients: np.ndarray) -> None:
+    def log(self, name: str, values: Tensor, clients: np.ndarray) -> None:
         self._scalars[name].append((clients, values.detach().to(torch.float64, copy=True)))
 
     def count_bytes(self, count: int) -> None:
         self.totals.setdefault("bytes", _BYTES.blank(0, self._device))[1] += count
         self.slots["bytes"] = _BYTES
 
-    def close(self, cohort: np.ndarray) -> None:
+    def close(self) -> None:
         """Give each recorded scalar a place for every client of the cohort, to travel as a maximum.
 
         A client with several values, one for each step, has their mean.
         """
+        cohort = self.cohort
         for name, pieces in self._scalars.items():
             clients = np.concatenate([clients for clients, _ in pieces])
             values = torch.cat([values for _, values in pieces]).cpu().numpy()

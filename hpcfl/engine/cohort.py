@@ -1,0 +1,76 @@
+"""One pass over the cohort: each rank works on its stacks, and then all share what was sent."""
+
+from collections.abc import Callable
+
+from hpcfl.engine.context import Context
+from hpcfl.engine.exchange.allreduce import Flags, Received
+from hpcfl.engine.exchange.client_states import ClientStates
+from hpcfl.engine.exchange.outbox import NotRepresentable, Outbox, require_finite
+from hpcfl.engine.named_tensors import flatten
+from hpcfl.engine.plan import Plan
+from hpcfl.engine.stack import Stack
+from hpcfl.engine.stack_state import StackState
+from hpcfl.engine.state import RunState
+from hpcfl.errors import HpcflError
+from hpcfl.parts.checks import expect
+from hpcfl.parts.vector import Vector
+
+
+def visit_cohort(
+    context: Context,
+    state: RunState,
+    plan: Plan,
+    work: Callable[[Stack], None],
+    purpose: str,
+    poll: Callable[[], Flags] = Flags,
+) -> Received:
+    """`purpose` keys the random draws in `work`. The clients' states must be visiting."""
+    device = context.hardware.device
+    outbox, before = Outbox(plan.cohort, plan.weights, device), _versions(state)
+    try:
+        for clients in plan.stacks[context.world.rank]:
+            kept = state.clients.read(clients, device)
+            own = StackState.at_start(clients, plan.start_weights, plan.start_buffers, kept)
+            stack = Stack(context, plan, state.shared, outbox, own)
+            with stack.keyed(purpose):
+                work(stack)
+            _keep(stack, state.clients)
+            del stack, own, kept  # Or two stacks' weights would be in memory at once.
+            context.feed.split.release()
+    except NotRepresentable as fault:
+        outbox.fault = fault.args
+    if _versions(state) != before:
+        raise HpcflError(
+            f"{type(context.parts.algorithm).__name__} changed stack.shared or stack.start "
+            "in a client's hook, which other ranks would not see; send it with stack.mean, "
+            "total or maximum, and change server.shared in after_round"
+        )
+    received = context.allreduce(outbox, plan.round, poll())
+    state.remember(received.logged)
+    return received
+
+
+def _versions(state: RunState) -> list[tuple[int, int]]:
+    """Changes whenever a global tensor is replaced or written to."""
+    tensors = (*state.weights.values(), *flatten("", vars(state.shared)).values())
+    return [(id(tensor), getattr(tensor, "_version", 0)) for tensor in tensors]
+
+
+def _keep(stack: Stack, states: ClientStates) -> None:
+    """Save the clients' personal parts and their own state for their next round."""
+    if not states and not vars(stack.own):
+        return
+    names, clients = stack.context.traffic.personal, stack.clients
+    personal = Vector({**stack.weights, **stack.state.buffers} if names else {}).only(names)
+    kept = Vector(flatten("personal", personal) | flatten("own", vars(stack.own)))
+    shapes = {name: (len(clients), *shape) for name, (shape, _) in states.forms.items()}
+    meaning = "stack.own the names and shapes of client_state, with a client axis"
+    expect(kept, shapes, stack.context.parts.algorithm, "after_training", meaning)
+    for name, (_, dtype) in states.forms.items():
+        if kept[name].is_floating_point() and not dtype.is_floating_point:
+            raise HpcflError(
+                f"stack.own.{name.split('/')[1]} starts as a whole number, and would lose its "
+                "fraction; start it at 0.0 in client_state"
+            )
+    require_finite("personal model", personal, clients)
+    states.write(clients, kept)

@@ -1,0 +1,53 @@
+"""What stays the same from the first round of a run to the last."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpcfl.clock import Clock
+from hpcfl.engine.exchange.allreduce import Allreduce
+from hpcfl.engine.feed import Feed
+from hpcfl.engine.hardware import Hardware
+from hpcfl.engine.options import ClientOptions, ServerOptions
+from hpcfl.engine.steps import Strategy
+from hpcfl.models.network import Network
+from hpcfl.mpi.world import World
+from hpcfl.parts import Parts
+from hpcfl.stacking.call import Runner
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What travels between a client and the server in a round, and what does not."""
+
+    personal: tuple[str, ...]
+    """The parameters and buffers that stay with each client."""
+    bytes_up: int
+    """A client's update and buffers, after the transforms."""
+    bytes_down: int
+
+
+@dataclass(frozen=True)
+class Context:
+    seed: int
+    client: ClientOptions
+    server: ServerOptions
+    parts: Parts
+    traffic: Traffic
+    network: Network
+    runner: Runner
+    strategy: Strategy
+    """How the algorithm's local steps are taken."""
+    stack_size: int
+    feed: Feed
+    population_weights: np.ndarray
+    """Each client's weight, normalised over all clients."""
+    hardware: Hardware
+    world: World
+    allreduce: Allreduce
+    clock: Clock
+
+    @property
+    def model_is_personal(self) -> bool:
+        """Whether clients keep part of the model itself, and not just a method's extras."""
+        return not self.network.tensors().keys().isdisjoint(self.traffic.personal)

@@ -1,0 +1,64 @@
+"""The loops over a stack's batches: local training, and the pass that only measures."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpcfl.engine.exchange.outbox import require_finite
+from hpcfl.engine.stack_state import joined
+from hpcfl.engine.steps import Strategy
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.vector import Vector, copied
+
+if TYPE_CHECKING:
+    from hpcfl.engine.stack import Stack
+
+TRAIN_LOSS = "train_loss"
+
+
+def train_clients(stack: Stack) -> None:
+    """The round's own training of a stack, as opposed to that of a method's copies."""
+    loss = train(stack, stack.context.parts.algorithm, stack.context.strategy)
+    require_finite("loss", loss, stack.clients)
+    stack.outbox.log(TRAIN_LOSS, loss, stack.clients)
+
+
+def train(stack: Stack, algorithm: Algorithm, strategy: Strategy) -> Tensor:
+    """Take the plan's local steps. Returns each client's mean criterion over them."""
+    context, clients = stack.context, stack.clients
+    steps = stack.plan.steps_of(clients)
+    schedule = context.feed.training(clients, steps, context.client, context.seed, stack.round)
+    step = strategy.step(stack, algorithm, schedule)
+    losses, active, finished = stack.put(np.zeros(len(clients))), stack, []
+    with stack.keyed("steps"):
+        for batch in context.feed.batches(schedule):
+            if (count := len(batch.counts)) < len(active.clients):
+                finished.append(active.state.own_after(count))
+                active = stack.view(active.state.first(count))
+            losses[:count].addcmul_(step(active, batch), batch.counts)
+    if finished:
+        stack.state.own = joined([active.state.own_after(0), *reversed(finished)])
+    stack.state.update, stack.state.summed_updates = None, step.summed_updates()
+    return losses / stack.put(schedule.counts.sum(0))
+
+
+def full_gradient(stack: Stack, names: list[str]) -> Vector:
+    """The criterion's gradient over all of each client's samples."""
+    context, total, sizes = stack.context, Vector({}), stack.sizes
+    # Where samples cannot affect each other, larger batches give the same sum sooner.
+    separate = context.runner.obstacle is None and not context.network.batch_norms()
+    schedule = context.feed.measuring(stack.clients, context.client, 32 if separate else 1)
+    with torch.enable_grad(), stack.keyed("measuring"):
+        for batch in context.feed.batches(schedule):
+            if (count := len(batch.counts)) < len(stack.clients):
+                stack = stack.view(stack.state.first(count))
+            loss = stack.criterion(batch) * (batch.counts / sizes[:count])
+            gradient = stack.gradient(loss, names)
+            for name in total:
+                total[name][:count].add_(gradient[name])
+            total = total or gradient.map(copied)
+    return total

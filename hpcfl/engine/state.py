@@ -1,0 +1,62 @@
+"""All that later rounds depend on, and so all that a checkpoint must hold of the engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpcfl.engine.exchange.client_states import ClientStates
+from hpcfl.engine.hardware import Hardware
+from hpcfl.engine.named_tensors import flatten, settle, unflatten
+from hpcfl.parts.vector import Vector, copied
+
+
+@dataclass
+class RunState:
+    """It is the same on every rank, but for `clients`, of which each rank has its share."""
+
+    weights: Vector
+    buffers: Vector
+    shared: SimpleNamespace
+    """The algorithm's."""
+    clients: ClientStates
+    last_logged: dict[str, np.ndarray]
+    """For each name that the sampler remembers, every client's last value, or NaN."""
+    sampler: dict[str, np.ndarray] = field(default_factory=dict)
+    moments: dict[str, Vector] = field(default_factory=dict)
+    """The server optimiser's."""
+    round: int = 0
+    """The last one that has ended."""
+
+    def model(self) -> dict[str, Tensor]:
+        """The global parameters and buffers, without the client axis."""
+        return {name: tensor[0] for name, tensor in (*self.weights.items(), *self.buffers.items())}
+
+    def remember(self, logged: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> None:
+        """`logged` has clients and their values, by name."""
+        for name in self.last_logged.keys() & logged.keys():
+            clients, values = logged[name]
+            self.last_logged[name][clients] = values
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Without the round and the clients' states. Its keys are part of the checkpoint format."""
+        tensors = flatten("model", {"weights": self.weights, "buffers": self.buffers})
+        tensors |= flatten("shared", vars(self.shared)) | flatten("moments", self.moments)
+        for group, arrays in (("last", self.last_logged), ("sampler", self.sampler)):
+            tensors |= flatten(group, {k: torch.as_tensor(np.array(v)) for k, v in arrays.items()})
+        return tensors
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor], hardware: Hardware) -> None:
+        """The inverse of `state_dict`, given the tensors in the same order."""
+        for group, arrays in (("last", self.last_logged), ("sampler", self.sampler)):
+            arrays.update({name: t.numpy() for name, t in unflatten(group, tensors).items()})
+        model = unflatten("model", tensors)
+        self.weights, self.buffers = (
+            model.get(name, Vector({})).map(lambda tensor: copied(tensor.to(hardware.device)))
+            for name in ("weights", "buffers")
+        )
+        self.shared = SimpleNamespace(**settle(unflatten("shared", tensors), hardware))
+        self.moments = settle(unflatten("moments", tensors), hardware)

@@ -1,0 +1,73 @@
+"""The ways to take a local step, and the one place that chooses between them.
+
+All give the same weights, but for the low bits.
+"""
+
+from dataclasses import dataclass
+
+from hpcfl.engine.hardware import Hardware
+from hpcfl.engine.options import ClientOptions
+from hpcfl.engine.steps.general import GeneralStep
+from hpcfl.engine.steps.graphed import GraphedStep
+from hpcfl.engine.steps.low_rank import FusedStep, LowRankStep
+from hpcfl.parts import Parts
+from hpcfl.parts.aggregators import Aggregator
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.checks import overrides
+from hpcfl.stacking.call import Runner
+
+
+@dataclass(frozen=True)
+class Strategy:
+    step: type[GeneralStep]
+    limit: str | None = None
+    """What rules out a quicker one."""
+
+    def __str__(self) -> str:
+        return self.step.name + (f", because {self.limit}" if self.limit else "")
+
+
+def choose_strategy(
+    algorithm: Algorithm,
+    parts: Parts,
+    options: ClientOptions,
+    runner: Runner,
+    hardware: Hardware,
+    for_the_round: bool = True,
+) -> Strategy:
+    """Not `for_the_round`: a method trains a copy, and will read its weights."""
+    name = type(algorithm).__name__
+    if runner.obstacle:
+        return Strategy(GeneralStep, "the model is not stacked")
+    if hardware.graphs:
+        # A graph repeats kernels, not Python, and only our own parts are known to need none.
+        for part in (algorithm, parts.criterion, parts.task):
+            if not _is_ours(part):
+                return Strategy(GeneralStep, f"{type(part).__name__} is not built in")
+        return Strategy(GraphedStep)
+
+    plain_sgd = options.optimizer == "sgd" and not (options.momentum or options.clip_norm)
+    needs_gradients = {
+        f"{name} has its own loss or gradient": overrides(algorithm, Algorithm, "loss", "gradient"),
+        "the criterion may use the weights": not _is_ours(parts.criterion),
+        "the optimiser is not plain SGD without clipping": not plain_sgd,
+        "products are in bfloat16": hardware.low_precision,
+        "no Linear layer trains a weight of its own": not runner.linear_rows,
+    }
+    hooks = overrides(algorithm, Algorithm, "before_training", "after_training")
+    needs_weights = {
+        f"{name} may read each client's weights": hooks or not for_the_round,
+        "transforms need each client's update": parts.transforms,
+        "the aggregator needs each client's update": overrides(
+            parts.aggregator, Aggregator, "combine"
+        ),
+        "weight decay changes every weight": options.weight_decay,
+    }
+    for step, limits in ((GeneralStep, needs_gradients), (FusedStep, needs_weights)):
+        if limit := next((text for text, holds in limits.items() if holds), None):
+            return Strategy(step, limit)
+    return Strategy(LowRankStep)
+
+
+def _is_ours(part: object) -> bool:
+    return type(part).__module__.startswith("hpcfl.")

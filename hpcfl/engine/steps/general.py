@@ -1,0 +1,61 @@
+"""The step that suits every run: the algorithm's gradient, given to the optimiser."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hpcfl.engine.feed import Schedule
+from hpcfl.engine.optimizer import Optimizer
+from hpcfl.engine.stack_state import trainable
+from hpcfl.errors import HpcflError
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.checks import expect, shape_of
+from hpcfl.parts.vector import Vector
+from hpcfl.parts.views import Batch
+
+if TYPE_CHECKING:
+    from hpcfl.engine.stack import Stack
+
+
+class GeneralStep:
+    """Made anew for each stack. It is called with the clients that are still training."""
+
+    name = "general"
+
+    def __init__(self, stack: Stack, algorithm: Algorithm, schedule: Schedule) -> None:
+        options = self._options = stack.context.client
+        self._algorithm = algorithm
+        self._optimizer = Optimizer(
+            options.optimizer, stack.lr, options.momentum, options.weight_decay
+        )
+        # They must exist before the stack shrinks, for the shorter ones to share their memory.
+        stack.state.weights = stack.state.weights or stack.start.map(trainable)
+
+    def __call__(self, stack: Stack, batch: Batch) -> Tensor:
+        """Returns the criterion, before the step and without any penalty."""
+        gradient, loss = self._differentiate(stack, batch)
+        self._optimizer.step(stack.weights, gradient)
+        return loss
+
+    def summed_updates(self) -> dict[str, Tensor]:
+        """After the last step: see `StackState.summed_updates`."""
+        return {}
+
+    @torch.enable_grad()
+    def _differentiate(self, stack: Stack, batch: Batch) -> tuple[Vector, Tensor]:
+        algorithm, weights, stack.first_loss = self._algorithm, stack.weights, None
+        gradient = algorithm.gradient(stack, batch)
+        if stack.weights is not weights:
+            raise HpcflError(
+                f"{type(algorithm).__name__} assigns stack.weights inside a step; use "
+                "stack.at(weights) there, or assign them before or after training"
+            )
+        expect(gradient, shape_of(weights), algorithm, "gradient", "a Vector like the weights")
+        gradient = gradient.map(Tensor.detach)
+        if limit := self._options.clip_norm:
+            gradient = gradient * (limit / gradient.norm().clamp(min=limit))
+        loss = stack.first_loss
+        return gradient, torch.zeros_like(batch.counts) if loss is None else loss

@@ -1,0 +1,120 @@
+"""Plain SGD for Linear layers, whose weight gradient `dy^T x` has a rank of at most the batch.
+
+With small batches, time goes into moving each client's weights through memory, not into
+arithmetic. So the *fused* step never writes that gradient out. Where a client sees fewer samples in
+a round than the layer is wide, the *low-rank* step does not write out its weight either.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hpcfl.engine.feed import Schedule
+from hpcfl.engine.optimizer import Optimizer
+from hpcfl.engine.stack_state import trainable
+from hpcfl.engine.steps.general import GeneralStep
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.vector import Vector
+from hpcfl.parts.views import Batch
+from hpcfl.stacking.kernels.products import affine
+
+if TYPE_CHECKING:
+    from hpcfl.engine.stack import Stack
+
+
+class FusedStep(GeneralStep):
+    name = "fused SGD"
+
+    def __init__(self, stack: Stack, algorithm: Algorithm, schedule: Schedule) -> None:
+        super().__init__(stack, algorithm, schedule)
+        self._layers = {k: FusedLinear(stack.weights[k]) for k in stack.context.runner.linear_rows}
+
+    def __call__(self, stack: Stack, batch: Batch) -> Tensor:
+        layers, weights = self._layers, stack.weights
+        with torch.enable_grad():
+            loss = stack.criterion(batch, stack.forward(batch, stand_ins=layers))
+            # For a layer that stands in, the gradient is that of its output.
+            sources = {**weights, **{name: layer.y for name, layer in layers.items()}}
+            found = torch.autograd.grad(loss.sum(), list(sources.values()), materialize_grads=True)
+        gradients = dict(zip(sources, found, strict=True))
+        self._optimizer.step(weights, {k: g for k, g in gradients.items() if k not in layers})
+        for name, layer in layers.items():
+            layer.step(gradients[name], self._optimizer)
+        return loss.detach()
+
+
+class LowRankStep(FusedStep):
+    """Only the stack's weighted sum of updates can be had afterwards. Narrow layers are fused."""
+
+    name = "low-rank updates"
+
+    def __init__(self, stack: Stack, algorithm: Algorithm, schedule: Schedule) -> None:
+        clients, samples = len(stack.clients), int(schedule.counts.max(1).sum())
+        self._low_rank = {
+            name: LowRankLinear(stack.start[name][0], clients, samples * rows)
+            for name, rows in stack.context.runner.linear_rows.items()
+            if clients > 1
+            and name not in stack.context.traffic.personal
+            and LowRankLinear.pays(stack.start[name].shape[1:], samples * rows)
+        }
+        stack.state.weights = Vector(
+            {k: t if k in self._low_rank else trainable(t) for k, t in stack.start.items()}
+        )
+        super().__init__(stack, algorithm, schedule)
+        self._layers |= self._low_rank
+        self._shares = stack.put(stack.plan.weights_of(stack.clients))
+
+    def summed_updates(self) -> dict[str, Tensor]:
+        return {k: layer.weighted_update(self._shares) for k, layer in self._low_rank.items()}
+
+
+class FusedLinear:
+    """Stands in for one layer's product, and adds each step straight to the clients' weights."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight.detach()
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        self.x, self.y = x.detach(), self._product(x, bias).requires_grad_()
+        return self.y
+
+    def step(self, dy: Tensor, sgd: Optimizer) -> None:
+        decay = 1 - sgd.lr * sgd.weight_decay
+        self._weight[: len(dy)].baddbmm_(dy.mT, self.x, beta=decay, alpha=-sgd.lr)
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return affine(x, self._weight[: len(x)], bias)
+
+
+class LowRankLinear(FusedLinear):
+    """Keeps client k's weight as `start + changes[k]^T inputs[k]`, with a row for each sample."""
+
+    def __init__(self, start: Tensor, clients: int, rows: int) -> None:
+        super().__init__(start)  # [out, in]
+        self._changes, self._inputs = (start.new_zeros(clients, rows, n) for n in start.shape)
+        self._used = 0
+
+    @staticmethod
+    def pays(shape: torch.Size, rows: int) -> bool:
+        return rows * sum(shape) < shape.numel()
+
+    def step(self, dy: Tensor, sgd: Optimizer) -> None:
+        clients, rows = len(dy), slice(self._used, self._used + dy.shape[1])
+        torch.mul(dy, -sgd.lr, out=self._changes[:clients, rows])
+        self._inputs[:clients, rows] = self.x
+        self._used = rows.stop
+
+    def weighted_update(self, weights: Tensor) -> Tensor:
+        """[1, out, in]: the clients' updates, summed with their weights, in one product."""
+        changes = self._changes * weights.to(self._changes)[:, None, None]
+        return (changes.flatten(0, 1).T @ self._inputs.flatten(0, 1))[None]
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = x.contiguous() @ self._weight.T
+        if self._used:
+            seen = (slice(len(x)), slice(self._used))
+            y = y.baddbmm(affine(x, self._inputs[seen], None), self._changes[seen])
+        return y if bias is None else y + bias[:, None]

@@ -1,0 +1,123 @@
+"""Score a pretrained model on the source: on its held-out splits, and on each client's own."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpcfl.data.store import Store
+from hpcfl.engine.context import Context
+from hpcfl.engine.evaluation import evaluate, evaluate_clients
+from hpcfl.engine.exchange.client_states import ClientStates
+from hpcfl.engine.feed import Feed
+from hpcfl.engine.named_tensors import unflatten
+from hpcfl.errors import InputError
+from hpcfl.parts.checks import expect, overrides
+from hpcfl.parts.criteria import Criterion, SharedPrior
+from hpcfl.runs.metrics import CLIENT_SUMMARIES
+from hpcfl.runs.result import Score
+
+
+@dataclass
+class SourceScores:
+    splits: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The task's metrics on `test` and on `validation`."""
+    clients: dict[str, float] = field(default_factory=dict)
+    """The main metric over the clients, as `accuracy_mean` and so on."""
+    finite: bool = True
+    """Whether every loss is."""
+
+    def for_row(self) -> dict[str, float]:
+        groups = self.splits | {"client": self.clients}
+        return {f"{group}_{k}": v for group, scores in groups.items() for k, v in scores.items()}
+
+    def for_result(self) -> dict[Score, float | None]:
+        scores: dict[Score, float | None] = {}
+        for split, found in self.splits.items():
+            prefix = "" if split == "test" else f"{split}_"
+            scores |= {Score("source", prefix + name): value for name, value in found.items()}
+        return scores | {Score("client", name): value for name, value in self.clients.items()}
+
+
+class Scorer:
+    def __init__(self, context: Context, source: Store) -> None:
+        self._context, self._network, self._task = context, context.network, context.parts.task
+        self._feeds = {
+            name: Feed(split, context.network.inputs, context.hardware, context.clock)
+            for name, split in source.splits.items()
+            if name != "train"
+        }
+        self.splits = [name for name in ("validation", "test") if name in self._feeds]
+        shifts = overrides(context.parts.criterion, Criterion, "global_bias")
+        self._bias = _global_bias(context) if shifts else {}
+
+    def names(self) -> set[str]:
+        """Those in `SourceScores.for_row` that are known before anything is scored."""
+        metrics = ("loss", *self._task.better)
+        names = {f"{split}_{metric}" for split in self.splits for metric in metrics}
+        if "client_test" in self._feeds:
+            names |= {f"client_{metrics[1]}_{summary}" for summary in CLIENT_SUMMARIES}
+        return names
+
+    def load(self, model: Mapping[str, Tensor]) -> None:
+        """Put a model in the network, as it is scored and saved."""
+        self._network.load(self._with_bias(model))
+
+    def score(self, model: Mapping[str, Tensor], clients: ClientStates) -> SourceScores:
+        """Leaves the model in the network."""
+        network, task, world, scores = (
+            self._network,
+            self._task,
+            self._context.world,
+            SourceScores(),
+        )
+        self.load(model)
+        for split in self.splits:
+            scores.splits[split] = evaluate(network, task, self._feeds[split], world)
+            scores.finite &= math.isfinite(scores.splits[split]["loss"])
+        if feed := self._feeds.get("client_test"):
+            everyone = np.arange(len(feed.split.sizes))
+            here, personal = everyone[clients.is_home(everyone)], self._personal_in(clients)
+            values, losses = evaluate_clients(network, task, feed, world, here, personal)
+            scores.clients = _over_clients(values, *next(iter(task.better.items())))
+            scores.finite &= bool(np.isfinite(losses).all())
+            self.load(model)
+        return scores
+
+    def _personal_in(self, clients: ClientStates) -> Callable[[int], dict[str, Tensor]]:
+        def personal(client: int) -> dict[str, Tensor]:
+            kept = clients.read(np.array([client]), self._context.hardware.device)
+            return self._with_bias({k: v[0] for k, v in unflatten("personal", kept).items()})
+
+        return personal if self._context.model_is_personal else lambda client: {}
+
+    def _with_bias(self, model: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {**model, **{k: model[k] + bias for k, bias in self._bias.items() if k in model}}
+
+
+def _over_clients(values: np.ndarray, metric: str, better: str) -> dict[str, float]:
+    """The mean, the spread, and the mean of the worst tenth."""
+    values = np.sort(values)
+    worst = (values if better == "higher" else values[::-1])[: math.ceil(len(values) / 10)]
+    summaries = zip(CLIENT_SUMMARIES, (values.mean(), values.std(), worst.mean()), strict=True)
+    return {f"{metric}_{name}": float(value) for name, value in summaries}
+
+
+def _global_bias(context: Context) -> dict[str, Tensor]:
+    """What the criterion adds to the head's bias, by the name of that."""
+    network, split, criterion = context.network, context.feed.split, context.parts.criterion
+    bias = network.head.bias if network.ends_with_head else None
+    if bias is None or not bias.requires_grad or not context.parts.task.categorical:
+        option = "share_prior" if isinstance(criterion, SharedPrior) else "criterion"
+        raise InputError(
+            f"loss.{option}: the prior of the classes goes into the head's bias; use a task with "
+            "classes, and end the model with a Linear layer that trains one"
+        )
+    shares = np.repeat(context.population_weights / split.sizes, split.sizes)
+    prior = np.bincount(split.take("y", np.arange(len(split))), shares, network.outputs)
+    added = torch.as_tensor(criterion.global_bias(prior))
+    expect(added, prior.shape, criterion, "global_bias", "one number for each class, an array")
+    return {network.names_in(network.head)[1]: added.to(bias)}

@@ -1,0 +1,108 @@
+"""result.json, as a typed record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+SUBJECTS = ("source", "client", "target", "untrained")
+OVER = ("finished", "diverged")
+"""In these states the same command changes nothing."""
+
+_ALWAYS_THERE = [f"{d}{v}_accuracy" for v in ("", "_validation") for d in ("source", "target")]
+_MACHINE = ("ranks", "hardware", "versions")
+
+
+class Score(NamedTuple):
+    """What a figure measures."""
+
+    subject: str
+    """One of `SUBJECTS`."""
+    name: str
+    """Such as `accuracy`, `validation_loss`, or for the clients `accuracy_mean`."""
+    target: str | None = None
+    """The name of a further target."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.subject}_{self.name}"
+
+
+@dataclass
+class Result:
+    status: str = "unfinished"
+    """That default stands for a run that has no result.json."""
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    metric: str | None = None
+    """The task's main one."""
+    better: dict[str, str] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)
+    scores: dict[Score, float | None] = field(default_factory=dict)
+    rounds: int | None = None
+    """Set when pretraining ends."""
+    best_round: int | None = None
+    pretrained: str | None = None
+    """The folder of the run that this one fine-tuned."""
+    time: dict[str, float] = field(default_factory=dict)
+    machine: dict[str, Any] = field(default_factory=dict)
+    """`ranks`, `hardware` and `versions`."""
+
+    @property
+    def targets(self) -> list[str]:
+        """The names of the further targets."""
+        return list(dict.fromkeys(score.target for score in self.scores if score.target))
+
+    def inherit(self, parent: Result, folder: Path) -> None:
+        """Take over all that describes another run's pretraining."""
+        self.scores |= {s: v for s, v in parent.scores.items() if s.subject in SUBJECTS[:2]}
+        self.rounds, self.best_round = parent.rounds, parent.best_round
+        self.pretrained, self.warnings = str(folder), parent.warnings
+
+    def numbers(self) -> dict[str, float | None]:
+        """By flat names, for a row of a table."""
+        flat = {f"targets.{s.target}." * bool(s.target) + s.key: v for s, v in self.scores.items()}
+        counts = {"ranks": self.machine.get("ranks"), "best_round": self.best_round}
+        return flat | counts | {"rounds": self.rounds, "seconds": sum(self.time.values())}
+
+    def to_json(self) -> dict[str, Any]:
+        table: dict[str, Any] = {"status": self.status, **dict.fromkeys(_ALWAYS_THERE)}
+        table |= {"metric": self.metric, "better": self.better, "units": self.units}
+        table |= {"warnings": self.warnings, "time": self.time, **self.machine}
+        if self.rounds is not None:
+            table |= {"rounds": self.rounds, "best_round": self.best_round}
+        for score, value in self.scores.items():
+            if score.target is None:
+                table[score.key] = value
+            else:
+                table.setdefault("targets", {}).setdefault(score.target, {})[score.key] = value
+        optional = {"pretrained": self.pretrained, "error": self.error}
+        return table | {key: value for key, value in optional.items() if value is not None}
+
+    @classmethod
+    def from_json(cls, table: Mapping[str, Any]) -> Result:
+        result = cls(
+            status=str(table.get("status", cls.status)),
+            error=str(table["error"]) if table.get("error") else None,
+            warnings=[str(text) for text in table.get("warnings") or ()],
+            metric=table.get("metric"),
+            better=dict(table.get("better") or {}),
+            units=dict(table.get("units") or {}),
+            scores=dict(_scores(table)),
+            rounds=table.get("rounds"),
+            best_round=table.get("best_round"),
+            pretrained=table.get("pretrained"),
+            time=dict(table.get("time") or {}),
+            machine={key: table[key] for key in _MACHINE if key in table},
+        )
+        return result
+
+
+def _scores(table: Mapping[str, Any]) -> Iterator[tuple[Score, float | None]]:
+    for target, scores in [(None, table), *(table.get("targets") or {}).items()]:
+        for key, value in scores.items():
+            subject, _, name = key.partition("_")
+            if subject in SUBJECTS:
+                yield Score(subject, name, target), value
