@@ -1,5 +1,6 @@
 """Early stopping. It sees source validation scores and nothing else."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -22,7 +23,8 @@ class EarlyStopping:
         """`scores` are those of the model on the validation split."""
         if self._patience is None:
             return
-        if (score := self._sign * scores[self._metric]) > self._score:
+        score = self._sign * scores[self._metric]
+        if score > self._score and math.isfinite(scores["loss"]):
             self._score, self.round = score, round
             self.model = {name: tensor.clone() for name, tensor in model.items()}
         self.exhausted = round - self.round >= self._patience

@@ -80,7 +80,13 @@ class Target:
                     return self._train_head(head, features, weights)
                 return self._train_all(head, weights)
 
-        return Finetuned(world.first(train), weights)
+        scores = world.first(train)
+        if not all(math.isfinite(scores.get(name, 0)) for name in ("loss", "validation_loss")):
+            raise DivergedError(
+                f"fine-tuning on {self._place} diverged: its loss on held-out data is not finite; "
+                "lower finetune.lr, or scale the data"
+            )
+        return Finetuned(scores, weights)
 
     def _extract(self, world: World) -> dict[str, dict[str, Tensor]]:
         """On rank 0, each split's arrays with features in the place of `x`."""

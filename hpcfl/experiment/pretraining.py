@@ -176,6 +176,11 @@ class Pretraining:
             )
         with self._clock.section("evaluation"):
             scores = self._scorer.score(early.model or state.model(), state.clients)
+        if not scores.finite:
+            raise DivergedError(
+                f"diverged by round {state.round}: the model's loss on held-out data is not "
+                "finite. Lower server.lr or client.lr, or scale the data"
+            )
         return scores.for_result()
 
     def _save(self, folder: RunFolder) -> None:

@@ -38,6 +38,7 @@ class TrimmedMean(Aggregator):
     """Unweighted, without the lowest and the highest `share` of the cohort, rounded down."""
 
     share: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
+    coordinatewise: ClassVar = True
 
     def combine(self, updates: Tensor, weights: Tensor) -> Tensor:
         cut = int(round(self.share * len(updates), 9))

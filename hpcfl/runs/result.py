@@ -12,6 +12,7 @@ OVER = ("finished", "diverged")
 """In these states the same command changes nothing."""
 
 _ALWAYS_THERE = [f"{d}{v}_accuracy" for v in ("", "_validation") for d in ("source", "target")]
+_LOSSES = ("loss", "validation_loss")
 _MACHINE = ("ranks", "hardware", "versions")
 
 
@@ -97,6 +98,10 @@ class Result:
             time=dict(table.get("time") or {}),
             machine={key: table[key] for key in _MACHINE if key in table},
         )
+        # hpcfl 0.1.0 called such a run finished.
+        lost = [s for s, v in result.scores.items() if v is None and s.name in _LOSSES]
+        if lost and result.status == "finished":
+            result.status, result.error = "diverged", f"diverged: its {lost[0].key} is not finite"
         return result
 
 

@@ -106,7 +106,10 @@ class BatchNorm(Layer):
         if call.low_precision:
             x = x.float()
         uses_batch = self.training or mean is None
-        updates = self.training and mean is not None and call.updates_buffers
+        tracks = self.training and mean is not None and norm.track_running_stats
+        updates = tracks and call.updates_buffers
+        if updates and batches is None:
+            raise ValueError("a BatchNorm layer has running statistics but no count of batches")
         one_value = x.shape[1] * x.shape[3:].numel() == 1
         if uses_batch and (call.mask is not None or one_value or norm.momentum is None):
             x = self._by_hand(x, call, mean, variance, batches if updates else None)

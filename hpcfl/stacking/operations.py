@@ -35,7 +35,9 @@ _POOLS = MAX_POOL | _forms(
     "avg_pool2d AvgPool2d adaptive_avg_pool2d AdaptiveAvgPool2d "
     "adaptive_max_pool2d AdaptiveMaxPool2d"
 )
-_DROPOUTS = _forms("dropout Dropout dropout2d Dropout2d")
+DROPOUTS = _forms("dropout Dropout dropout2d Dropout2d")
+VIEWS = RESHAPES | DROPOUTS | _forms("contiguous Identity")
+"""Their result may have the memory of their input."""
 _ALONG_AXES = _forms("softmax Softmax log_softmax LogSoftmax mean sum cat concat")
 
 Operation = Callable[..., Tensor]
@@ -50,6 +52,8 @@ def stacked_form(
     """
     if isinstance(function, nn.Module):
         function, args, kwargs = _out_of_place(function, args)
+    if "out" in kwargs:
+        raise NotStackable("writes into another tensor")
     if "inplace" in kwargs:
         kwargs = {**kwargs, "inplace": False}
     if kind in _ELEMENTWISE:
@@ -58,7 +62,7 @@ def stacked_form(
         function = max_pool2d
     if kind in _POOLS and ndim == 4:
         return lambda x, *a, **k: split(function(merge(x), *a, **k), len(x)), args, kwargs
-    if kind in _DROPOUTS:
+    if kind in DROPOUTS:
         return lambda x, *a, **k: function(x.flatten(0, 1), *a, **k).view_as(x), args, kwargs
     if kind in _ALONG_AXES:
         if len(args) > 1:

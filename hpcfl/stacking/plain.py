@@ -45,6 +45,11 @@ class PlainRunner:
         self.linear_rows: Mapping[str, int] = {}
         self._network = network
         self._buffers = [name for name, _ in network.module.named_buffers()]
+        self._gradient_hooks = [
+            (name, hook)
+            for name, parameter in network.module.named_parameters()
+            for hook in (parameter._backward_hooks or {}).values()
+        ]
         names = {id(tensor): name for name, tensor in network.tensors().items()}
         self._places: list[tuple[dict[str, Any], str, str]] = [
             (table, attribute, names[id(tensor)])
@@ -59,6 +64,9 @@ class PlainRunner:
         tensors = {name: row_major(tensor[0]) for name, tensor in call.tensors.items()}
         # Copies, so that a buffer is kept whether the module changes it in place or replaces it.
         tensors.update({name: tensors[name].clone() for name in self._buffers})
+        for name, hook in self._gradient_hooks:
+            if name in tensors and tensors[name].requires_grad:
+                tensors[name].register_hook(hook)
         set_mode(network, call.training)
         with ExitStack() as contexts:
             contexts.enter_context(self._holding(tensors))
@@ -68,7 +76,8 @@ class PlainRunner:
             if call.low_precision:
                 contexts.enter_context(torch.autocast(x.device.type, call.low_precision))
             seen = [] if call.features is None else contexts.enter_context(network.watching_head())
-            output = network.module(row_major(x[0]))
+            # A copy, since a module may change its input, and a step may use the batch again.
+            output = network.module(row_major(x[0]).clone())
         if call.updates_buffers:
             with torch.no_grad():
                 for name in self._buffers:

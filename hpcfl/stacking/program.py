@@ -1,13 +1,11 @@
-"""Trace a module with torch.fx and translate each operation into its stacked form."""
+"""Translate each operation of a traced module into its stacked form."""
 
 import operator
-import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -17,6 +15,7 @@ from hpcfl.stacking.call import Call
 from hpcfl.stacking.kernels import pooling
 from hpcfl.stacking.layers import LAYERS, Conv2d, Layer, Linear
 from hpcfl.stacking.operations import NotStackable
+from hpcfl.stacking.tracing import trace, works_in_place
 
 _BATCH_SIZES = (2, 3)
 _SHAPE_QUERIES = ("size", "dim", getattr)
@@ -42,7 +41,8 @@ class Program:
         self._root = nn.Sequential(network.module)
         self._names = {id(tensor): name for name, tensor in network.tensors().items()}
         set_mode()
-        graph = self._trace()
+        graph = trace(self._root)
+        self._refuse_visible_writes(graph)
         self._pool_before_relu(graph)
         self._examples = [self._run_plain(graph, size) for size in _BATCH_SIZES]
         set_mode()
@@ -73,26 +73,33 @@ class Program:
                 del values[node]
         return values[self._output]
 
-    def _trace(self) -> fx.Graph:
-        for name, module in self._network.module.named_modules():
-            hooks = (
-                "_forward_hooks",
-                "_forward_pre_hooks",
-                "_backward_hooks",
-                "_backward_pre_hooks",
+    def _refuse_visible_writes(self, graph: fx.Graph) -> None:
+        """Stacked operations never work in place, so nothing may read what one would overwrite.
+
+        A comparison of values could miss that: a clamp may change nothing in the examples.
+        """
+        order = {node: number for number, node in enumerate(graph.nodes)}
+        sharing: dict[fx.Node, list[fx.Node]] = {}  # The nodes so far with the same memory.
+        for node in graph.nodes:
+            kind, sources = self._kind(node), node.all_input_nodes
+            writes = bool(sources) and works_in_place(node, self._function(node))
+            aliases = (
+                sharing[sources[0]] if writes or (sources and kind in operations.VIEWS) else []
             )
-            if any(getattr(module, kind) for kind in hooks):
-                raise NotStackable(f"the layer {name or type(module).__name__} has a hook")
-        before, counters = _random_states(), _own_state(self._root)
-        try:
-            graph = fx.Tracer().trace(self._root)
-        except Exception as error:
-            raise NotStackable(f"forward cannot be traced ({str(error)[:120]})") from None
-        if _random_states() != before:
-            raise NotStackable("forward draws random numbers of its own")
-        if _own_state(self._root) != counters:
-            raise NotStackable("forward changes a buffer or an attribute of its module")
-        return graph
+            later = (user for alias in aliases for user in alias.users if order[user] > order[node])
+            reads = (user for user in later if self._kind(user) not in _SHAPE_QUERIES)
+            if writes and self._is_tensor(sources[0]) and any(reads):
+                raise NotStackable(
+                    f"{self._describe(node)} overwrites a tensor that is used again afterwards"
+                )
+            aliases.append(node)
+            sharing[node] = aliases
+
+    def _is_tensor(self, node: fx.Node) -> bool:
+        """As opposed to a size, or a number worked out from sizes."""
+        if self._kind(node) in _ARITHMETIC:
+            return any(map(self._is_tensor, node.all_input_nodes))
+        return self._kind(node) not in _SHAPE_QUERIES
 
     def _pool_before_relu(self, graph: fx.Graph) -> None:
         """The two commute, in value and gradient, and this order leaves ReLU a smaller tensor."""
@@ -218,14 +225,3 @@ class Program:
     def _describe(self, node: fx.Node) -> str:
         name = str(getattr(node.target, "__name__", node.target)).removeprefix("0.")
         return f"{name} ({self._kind(node).__name__})" if node.op == "call_module" else name
-
-
-def _random_states() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    torch_state = torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch_state
-
-
-def _own_state(root: nn.Module) -> list[Any]:
-    numbers = [v for m in root.modules() for v in vars(m).values() if isinstance(v, int | float)]
-    return [numbers, [(id(buffer), buffer._version) for buffer in root.buffers()]]

@@ -1,4 +1,4 @@
-"""Whatever a module does, stacked clients end where clients alone, on the plain module, do."""
+"""Whatever a module does, hpcfl ends where a plain loop over that module does."""
 
 import random
 
@@ -6,11 +6,11 @@ import pytest
 import small
 import torch
 import torch.nn.functional as F
+from methods.trials import agree
 from torch import nn
 
 import hpcfl
-from hpcfl.experiment import setup
-from hpcfl.stacking.plain import PlainRunner
+from hpcfl.stacking import layers
 
 
 class Net(nn.Module):
@@ -56,9 +56,54 @@ def hooked():
     return model
 
 
-def in_place(x, layers):
-    F.relu(x, inplace=True)
+def overwriting(operation):
+    """It calls the operation for what that does to its input."""
+
+    def middle(x, layers):
+        layers.operation(x) if layers else operation(x)
+        return x
+
+    return Net(middle, **{"operation": operation} if isinstance(operation, nn.Module) else {})
+
+
+def adding_to_a_view(x, layers):
+    """Only values far above those of the start-up check would show it."""
+    flat = x.flatten(1)
+    flat += (flat - 30).relu()
     return x
+
+
+def residual(x, layers):
+    y = layers.conv(x)
+    y += x
+    size = x.size(1)
+    size *= 16
+    return F.relu(y, inplace=True).view(-1, size) / x.size(1)
+
+
+def not_tracking():
+    model = through(nn.BatchNorm2d(4).requires_grad_(False))
+    model.layers.all[0].track_running_stats = False
+    return model
+
+
+class LockedInTraining(Net):
+    def forward(self, x):
+        with torch.set_grad_enabled(not self.training):
+            x = self.conv(x)
+        return self.head(x.flatten(1))
+
+
+def masked_gradient():
+    model = through(nn.Tanh())
+    model.conv.weight.register_hook(lambda gradient: gradient * (torch.arange(3) > 0))
+    return model
+
+
+def replaced_forward():
+    model = through(nn.Hardtanh(-1e3, 1e3))
+    model.layers.all[0].forward = lambda x: x.clamp(-30, 30)
+    return model
 
 
 STACKABLE = {
@@ -86,6 +131,9 @@ STACKABLE = {
     "unused layer": lambda: Net(lambda x, m: x, spare=nn.Linear(2, 2)),
     "frozen": frozen,
     "tied": tied,
+    "tracking switched off": not_tracking,
+    "in place, with the result used": lambda: Net(residual, conv=nn.Conv2d(4, 4, 1)),
+    "dropout of everything": lambda: Net(lambda x, m: x + m.drop(x.tanh()), drop=nn.Dropout(1.0)),
 }
 UNSTACKABLE = {
     "softmax works across": lambda: Net(lambda x, m: x.softmax(0)),
@@ -96,8 +144,12 @@ UNSTACKABLE = {
     "flip is not on the list": lambda: Net(lambda x, m: x.flip(0)),
     "PReLU": lambda: through(nn.PReLU()),
     "has a hook": hooked,
-    "random numbers": lambda: Net(lambda x, m: x * random.random()),
-    "other results": lambda: Net(in_place),
+    "relu overwrites": lambda: overwriting(lambda x: F.relu(x, inplace=True)),
+    "(Dropout) overwrites": lambda: overwriting(nn.Dropout(1.0, inplace=True)),
+    "(Hardtanh) overwrites": lambda: overwriting(nn.Hardtanh(-30, 30, inplace=True)),
+    "add overwrites": lambda: Net(adding_to_a_view),
+    "gradient of conv.weight, in training mode": lambda: LockedInTraining(None),
+    "forward replaced": replaced_forward,
 }
 
 
@@ -107,23 +159,69 @@ def weights(out, make, *overrides):
     return small.run(out, *settings, source=data, model=lambda *_: make()).weights()
 
 
-@pytest.mark.parametrize("method", ["fedavg", "fedgtst"])
+def trains_like_the_plain_loop(out, make, scale=1.0, **options):
+    data = small.blobs(sizes=(9, 7, 5, 12), shape=(1, 6, 6))
+    data["x_train"] = data["x_train"].astype(float) * scale
+
+    def build(shape, classes):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = make().eval()
+            model(torch.zeros(2, *shape))  # The head takes its shape.
+        return model.double()
+
+    agree(out, model=build, data=data, rounds=2, client={"lr": 0.05 / scale**2}, **options)
+
+
+@pytest.mark.parametrize("method", [{"name": "fedavg"}, {"name": "fedgtst", "xi": 0.01}], ids=str)
 @pytest.mark.parametrize("name", STACKABLE)
-def test_a_stack_trains_like_the_plain_module(name, method, tmp_path, monkeypatch, capsys):
-    options = [f"algorithm.name={method}"] + ["algorithm.xi=0.01"] * (method == "fedgtst")
-    stacked = weights(tmp_path / "stacked", STACKABLE[name], *options)
+def test_a_stack_trains_like_the_plain_module(name, method, tmp_path, capsys):
+    trains_like_the_plain_loop(tmp_path, STACKABLE[name], algorithm=method)
     assert "in stacks of up to 3" in capsys.readouterr().out
-    monkeypatch.setattr(setup, "make_runner", lambda network: PlainRunner(network, "asked"))
-    assert small.distance(stacked, weights(tmp_path / "plain", STACKABLE[name], *options)) < 1e-9
 
 
 @pytest.mark.parametrize("reason", UNSTACKABLE)
 def test_an_unsafe_module_trains_alone_and_the_log_says_why(reason, tmp_path, capsys):
-    asked_for_three = weights(tmp_path / "three", UNSTACKABLE[reason])
+    trains_like_the_plain_loop(tmp_path, UNSTACKABLE[reason], scale=50)
     log = capsys.readouterr().out
     assert "one at a time" in log and reason in log
-    alone = weights(tmp_path / "one", UNSTACKABLE[reason], "engine.stack_size=1")
-    assert small.same_bits(asked_for_three, alone)
+
+
+def test_a_module_that_draws_for_itself_trains_alone(tmp_path, capsys):
+    weights(tmp_path, lambda: Net(lambda x, m: x * random.random()))
+    assert "one at a time, because forward draws random numbers" in capsys.readouterr().out
+
+
+def test_a_hook_on_a_parameters_gradient_is_obeyed(tmp_path):
+    before = weights(tmp_path / "before", masked_gradient, "rounds=0")["conv.weight"]
+    moved = weights(tmp_path / "after", masked_gradient)["conv.weight"] != before
+    assert moved[..., 1:].all() and not moved[..., 0].any()
+
+
+def test_a_module_that_changes_its_input_does_not_change_the_batch(tmp_path):
+    class Shifting(Net):
+        def forward(self, x):
+            return super().forward(x.sub_(1) if self.middle is in_place else x - 1)
+
+    def in_place(x, layers):
+        return x
+
+    ours = weights(tmp_path / "ours", lambda: Shifting(in_place), "algorithm=fedsam")
+    theirs = weights(tmp_path / "theirs", lambda: Shifting(lambda x, m: x), "algorithm=fedsam")
+    assert small.distance(ours, theirs) < 1e-9
+
+
+@pytest.mark.parametrize("wrong", ["running_mean", "num_batches_tracked"])
+def test_the_check_sees_a_wrong_buffer(wrong, tmp_path, monkeypatch, capsys):
+    class Careless(layers.BatchNorm):
+        def __call__(self, call, x):
+            y = super().__call__(call, x)
+            call.tensors[self.names[wrong]].data += call.updates_buffers
+            return y
+
+    monkeypatch.setitem(layers.LAYERS, nn.BatchNorm2d, Careless)
+    trains_like_the_plain_loop(tmp_path, lambda: through(nn.BatchNorm2d(4)))
+    assert f"{wrong}, in training mode" in capsys.readouterr().out
 
 
 def test_frozen_parameters_stay_and_are_not_sent(tmp_path):

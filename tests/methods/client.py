@@ -23,14 +23,19 @@ def trained(module):
     return [p for p in module.parameters() if p.requires_grad]
 
 
+def slopes(loss, parameters, **options):
+    """Zero for a parameter that the loss does not use."""
+    return torch.autograd.grad(loss, parameters, materialize_grads=True, **options)
+
+
 def spare_single_values(model):
     """Given one value a channel, BatchNorm uses its running statistics and leaves them alone."""
 
     def choose(layer, given):
         layer.train(given[0].numel() > layer.num_features)
 
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+    for layer in model.train().modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.training:
             layer.register_forward_pre_hook(choose)
 
 
@@ -77,13 +82,13 @@ class Client:
             optimizer = torch.optim.Adam(parameters, lr, weight_decay=decay, foreach=False)
         else:
             optimizer = torch.optim.SGD(parameters, lr, option("momentum", 0), weight_decay=decay)
-        spare_single_values(model.train())
+        spare_single_values(model)
         batches, total = self.batches(seed, round), 0.0
         for rows in batches:
             x, y = self.x[rows], self.y[rows]
             loss, penalty = objective(x, y) if objective else (self.loss(model(x), y), 0)
             total += loss.item() * len(rows)
-            gradient = flat(torch.autograd.grad(loss + penalty, parameters))
+            gradient = flat(slopes(loss + penalty, parameters))
             if rho:
                 gradient = self._gradient_at(model, rho * gradient / gradient.norm(), x, y)
             if shift is not None:
@@ -105,10 +110,11 @@ class Client:
 
     def gradient(self, model, layer=""):
         """Of the mean loss over all samples, in stored order, changing nothing."""
-        loss, measured = 0, copy.deepcopy(model).eval()
+        loss, measured = 0, copy.deepcopy(model)
         spare_single_values(measured)
+        measured.eval()
         for x, y in zip(self.x.split(self.batch_size), self.y.split(self.batch_size), strict=True):
             fresh = {name: buffer.clone() for name, buffer in model.named_buffers()}
             f = torch.func.functional_call(measured, fresh, x)
             loss = loss + self.loss(f, y) * len(x) / self.size
-        return flat(torch.autograd.grad(loss, trained(measured.get_submodule(layer))))
+        return flat(slopes(loss, trained(measured.get_submodule(layer))))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from methods import rules
-from methods.client import Client, flat, unflat
+from methods.client import Client, flat, slopes, unflat
 from torch import nn
 
 from hpcfl.keys import generator
@@ -194,7 +194,7 @@ class Loop:
 
         def slope(loss, module):
             trained = [p for p in module.parameters() if p.requires_grad]
-            parts = torch.autograd.grad(loss, trained, create_graph=True)
+            parts = slopes(loss, trained, create_graph=True)
             return torch.cat([part.flatten() for part in parts])
 
         def fedprox(x, y):
