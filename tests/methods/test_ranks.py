@@ -1,11 +1,14 @@
 """A run's saved config gives the same bits, and the same measures, on any number of MPI ranks."""
 
 import functools
+import os
+import re
+import sys
 from pathlib import Path
 
 import pytest
 from methods import problems
-from methods.trials import product
+from methods.trials import distance, product
 from programs import python
 
 import hpcfl
@@ -112,3 +115,29 @@ def test_same_bits(original, replayed, ranks, name):
     assert len({(run.path / "model.safetensors").read_bytes() for run in runs}) == 1
     for row, other in zip(first.metrics, again.metrics, strict=True):
         assert row | {"seconds": 0} == other | {"seconds": 0}
+
+
+@pytest.mark.parametrize("rule", ["median", "trimmed"])
+def test_each_rank_holds_only_its_share_of_the_updates(rule, tmp_path):
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    process = python(HERE / "spread.py", tmp_path, rule, ranks=3, env=paths)
+    # Four clients have 12,003 coordinates each, which go to the ranks in blocks of 4,096.
+    received = sorted(map(int, re.findall(r"RECEIVED (\d+)", process.stdout)))
+    assert received == [4 * 3811, 4 * 4096, 4 * 4096], process.stderr
+
+
+def test_random_draws_repeat_from_the_saved_config_and_not_from_auto(tmp_path):
+    """And the README and the option say so."""
+
+    def weights(name, *config, ranks):
+        return hpcfl.run(*config, out=tmp_path / name, ranks=ranks).weights()
+
+    auto = ("source=digits", "rounds=2", "model.dropout=0.5", "engine.threads=1")
+    one, two = weights("one", *auto, ranks=1), weights("two", *auto, ranks=2)
+    assert distance(one, two) > 1e-3
+    assert distance(two, weights("saved", tmp_path / "two/config.toml", ranks=1)) == 0
+
+    root = Path(hpcfl.__file__).parents[1]
+    (option,) = re.findall(r"\| `stack_size` .*", (root / "docs/options.md").read_text())
+    assert "random draws" in option and "number of ranks" in option
+    assert "config.toml" in (root / "README.md").read_text().split("```")[0]

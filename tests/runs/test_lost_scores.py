@@ -1,0 +1,80 @@
+"""A model whose weights are finite and whose loss is not has diverged, wherever that shows."""
+
+import json
+
+import pytest
+import small
+from report.folders import write_run
+
+import hpcfl
+from hpcfl.report import Report
+
+
+def test_the_run_diverges_and_no_report_averages_it(tmp_path):
+    settings = ("source=digits", "rounds=1", "engine.threads=1")
+    with pytest.raises(hpcfl.DivergedError, match=r"round 1.*not finite.*server\.lr"):
+        hpcfl.run(*settings, "server.lr=1e30", out=tmp_path / "wild")
+    run = hpcfl.load(tmp_path / "wild")
+    assert (run.status, run.result["source_accuracy"]) == ("diverged", None)
+    with pytest.raises(hpcfl.InputError, match="no model"):
+        run.weights()
+    assert "1 run: 1 diverged" in str(Report(tmp_path))
+
+
+def test_a_diverged_extension_leaves_the_earlier_model(tmp_path):
+    class Late(hpcfl.Algorithm):
+        def after_round(self, server):
+            server.update *= 1e30 if server.round == 2 else 1.0
+
+    before = small.run(tmp_path, "rounds=1", "model.hidden=[8, 8]", algorithm=Late).weights()
+    with pytest.raises(hpcfl.DivergedError):
+        small.run(tmp_path, "model.hidden=[8, 8]", algorithm=Late)
+    assert small.same_bits(hpcfl.load(tmp_path).weights(), before)
+
+
+def test_personal_models_diverge_too(tmp_path):
+    class Exploding(hpcfl.Algorithm):
+        def personal(self, setup):
+            return setup.names
+
+        def after_training(self, stack):
+            stack.weights = stack.weights * 1e25
+
+    with pytest.raises(hpcfl.DivergedError, match="held-out data"):
+        small.run(tmp_path, "rounds=1", "partition.test_share=0.3", algorithm=Exploding)
+
+
+def test_so_does_a_fine_tuning(tmp_path):
+    options = {"task": "regression", "target": small.blobs(seed=1)}
+    tuning = ("finetune.epochs=1", "finetune.lr=1e25")
+    with pytest.raises(hpcfl.DivergedError, match=r"fine-tuning on target.*finetune\.lr"):
+        small.run(tmp_path, *tuning, **options)
+
+
+def test_early_stopping_never_keeps_such_a_model(tmp_path):
+    class Wrong(hpcfl.Task):
+        """By its main metric, the exploded model is the best."""
+
+        categorical, better = True, {"size": "higher"}
+
+        def loss(self, output, samples):
+            return output.square().mean(1)
+
+        def metrics(self, output, samples):
+            return {"size": output.abs().amax(1)}
+
+    class Late(hpcfl.Algorithm):
+        def after_round(self, server):
+            server.update *= 1e15 if server.round == 2 else 1.0
+
+    stopping = ("source.validation=0.3", "evaluate.patience=3")
+    assert small.run(tmp_path, *stopping, task=Wrong, algorithm=Late).result["best_round"] == 1
+
+
+def test_such_a_run_that_the_first_release_called_finished_is_in_no_mean(tmp_path):
+    write_run(tmp_path / "sound", 0, source_accuracy=0.9, source_loss=0.3)
+    old = write_run(tmp_path / "lost", 1, source_accuracy=0.1, source_loss=None)
+    assert json.loads((old / "result.json").read_text())["status"] == "finished"
+    assert hpcfl.load(old).status == "diverged"
+    (row,) = Report(tmp_path).tables["source_accuracy"].records
+    assert (row["mean"], row["left_out"]) == (0.9, "1 diverged")
