@@ -24,7 +24,7 @@ class InputError(HpcflError):
 
 
 class DivergedError(HpcflError):
-    """A value stopped being finite or representable. The same config would do so again."""
+    """A value stopped being finite. The same config would do so again."""
 
     status = "diverged"
 

@@ -43,7 +43,7 @@ class Streamed:
     """The weighted mean. Its memory does not grow with the cohort."""
 
     def add(self, stack: Stack, update: Vector) -> None:
-        stack.outbox.mean("update", update, stack.clients, wide=False)
+        stack.outbox.mean("update", update, stack.clients)
 
     def result(self, received: Received) -> Vector:
         update: Any = received.values["update"]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from hpcfl.engine.context import Context
 from hpcfl.engine.exchange.allreduce import Flags, Received
 from hpcfl.engine.exchange.client_states import ClientStates
-from hpcfl.engine.exchange.outbox import NotRepresentable, Outbox, require_finite
+from hpcfl.engine.exchange.outbox import NotFinite, Outbox, require_finite
 from hpcfl.engine.named_tensors import flatten
 from hpcfl.engine.plan import Plan
 from hpcfl.engine.stack import Stack
@@ -37,7 +37,7 @@ def visit_cohort(
             _keep(stack, state.clients)
             del stack, own, kept  # Or two stacks' weights would be in memory at once.
             context.feed.split.release()
-    except NotRepresentable as fault:
+    except NotFinite as fault:
         outbox.fault = fault.args
     if _versions(state) != before:
         raise HpcflError(

@@ -18,7 +18,7 @@ def gradient_statistics(context: Context, state: RunState, plan: Plan) -> dict[s
 
     def measure(stack: Stack) -> None:
         gradient, clients = stack.full_gradient(), stack.clients
-        stack.outbox.total("gradient", gradient, clients, wide=True, factor=1 / len(plan.cohort))
+        stack.outbox.total("gradient", gradient, clients, double=True)
         stack.outbox.log(
             "squared gradient norm", gradient.map(Tensor.double).squared_norm(), clients
         )
@@ -27,7 +27,7 @@ def gradient_statistics(context: Context, state: RunState, plan: Plan) -> dict[s
         return {}
     with state.clients.visiting(plan.placement):
         received = visit_cohort(context, state, plan, measure, "statistics")
-    mean: Any = received.values["gradient"]
-    square = float(mean.squared_norm())
+    total: Any = received.values["gradient"]
+    square = float(total.squared_norm()) / len(plan.cohort) ** 2
     variance = max(0.0, float(received.logged["squared gradient norm"][1].mean()) - square)
     return {"gradient_norm": square**0.5, "gradient_variance": variance}

@@ -48,7 +48,7 @@ class Watch(TorchDispatchMode):
                 return True if args[0].dtype == torch.bool else 0
             if function is aten._to_copy.default and str(kwargs.get("device")) == "cpu":
                 self.reads += 1
-                return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+                return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
             assert all(t.is_meta or t.ndim == 0 for t in tensors), f"{function} mixes devices"
         return function(*args, **kwargs)
 

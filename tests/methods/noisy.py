@@ -29,3 +29,13 @@ class Aggregator(hpcfl.Aggregator):
 
     def combine(self, updates, weights):
         return weights @ updates + noise(updates[0])
+
+
+class Scales(hpcfl.Algorithm):
+    """Each client's values have another size in each round, so the ranks need different words."""
+
+    def after_training(self, stack):
+        stack.total("total", stack.update * 10 ** (50 * torch.rand_like(stack.sizes) - 25))
+
+    def after_round(self, server):
+        server.log("total", server.combined.total.map(torch.Tensor.double).norm())

@@ -53,6 +53,7 @@ OTHERS = {
     **{name: {"client": {"transforms": [name]}} for name in ("topk", "quantise", "flip")},
     "median": {"server": {"aggregator": "median"}, "model": WIDE},
     "trimmed": {"server": {"aggregator": {"name": "trimmed", "share": 0.25}}, "model": WIDE},
+    "mixed-scales": {"algorithm": f"{HERE}/noisy.py:Scales"},
     "own-algorithm": {"algorithm": f"{EXAMPLES}/algorithm.py:Distil"},
     "noise": {
         "algorithm": f"{HERE}/noisy.py:Algorithm",

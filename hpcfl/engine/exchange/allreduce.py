@@ -4,6 +4,9 @@ The first carries the flags, the maxima (FedGTST's guiding norm among them) and 
 log; the second averages the models. Neither grows with the ranks or the population.
 """
 
+import itertools
+import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,14 +15,15 @@ import torch
 from torch import Tensor
 
 from hpcfl.clock import Clock
-from hpcfl.engine.exchange.outbox import Outbox, Slot
+from hpcfl.engine.exchange import fixed_point
+from hpcfl.engine.exchange.outbox import BYTES, LOGGED, SENT, Form, Outbox
 from hpcfl.engine.hardware import Hardware
 from hpcfl.errors import DivergedError
 from hpcfl.mpi.world import World
 from hpcfl.parts.views import Value
 
 _LARGE = 1 << 20
-"""A sum of this many values travels alone: packing it would cost more than a further call."""
+"""A word of this many values travels alone: packing it would cost more than a further call."""
 
 
 class Flags(NamedTuple):
@@ -40,81 +44,117 @@ class Received:
     @property
     def sent(self) -> dict[str, Value]:
         """The algorithm's own values."""
-        return {k.removeprefix("sent "): v for k, v in self.values.items() if k.startswith("sent ")}
+        return {k.removeprefix(SENT): v for k, v in self.values.items() if k.startswith(SENT)}
 
     @property
     def sent_bytes(self) -> int:
-        return int(self.values.get("bytes", 0))  # type: ignore[arg-type]
+        return int(self.values.get(BYTES, 0))  # type: ignore[arg-type]
+
+
+Key = tuple[str, int, int]
+"""A value's name, the number of one of its tensors, and that of one of its words."""
 
 
 class Allreduce:
-    """Remembers the form of every value so far, so that a rank without clients can join in."""
+    """Remembers what has been sent so far, so that a rank which lacks some of it can join in."""
 
     def __init__(self, world: World, hardware: Hardware, clock: Clock) -> None:
         self._world, self._hardware, self._clock = world, hardware, clock
-        self._known: dict[str, Slot] = {}
+        self._forms: dict[str, Form] = {}
+        self._keys: set[Key] = set()
 
     def __call__(self, outbox: Outbox, round: int, flags: Flags) -> Received:
         """Every rank gets the same result, or raises the same error."""
-        cohort = outbox.cohort
         outbox.close()
+        own = {(*place, k): t for place, words in outbox.totals.items() for k, t in words.items()}
+        outbox.totals.clear()
         with self._clock.section("waiting"):
             self._world.wait()
         with self._clock.section("communication"):
-            received, sent = self._maxima(outbox, round, cohort, flags)
-            sums = [name for name in sent if self._known[name].kind in ("sum", "wide")]
-            small = [name for name in sums if self._known[name].size < _LARGE]
-            for group in filter(None, [small, *([name] for name in sums if name not in small)]):
-                totals = self._totals(outbox, group, len(cohort))
-                packed = torch.cat(totals) if group[1:] else totals[0]
-                self._world.sum_(packed)
-                for name, total in zip(group, packed.split(list(map(len, totals))), strict=True):
-                    received.values[name] = self._known[name].value(total, self._hardware.dtype)
-        return received
+            flags, names, keys, totals = self._maxima(outbox, own, round, flags)
+            sums = [key for key in keys if key not in totals]
+            totals |= self._sums({key: self._or_blank(own, key, outbox.cohort) for key in sums})
+            return self._received(flags, names, totals, outbox.cohort)
 
     def _maxima(
-        self, outbox: Outbox, round: int, cohort: np.ndarray, flags: Flags
-    ) -> tuple[Received, list[str]]:
-        """Also returns the names that any rank has a value for."""
-        names = sorted(self._known)
-        news = {name: slot for name, slot in outbox.slots.items() if self._known.get(name) != slot}
-        raised = [outbox.fault is not None, bool(news), *flags, *(n in outbox.slots for n in names)]
-        maxima = [name for name in names if self._known[name].kind in ("max", "each")]
-        own = self._totals(outbox, maxima, len(cohort))
-        agreed, totals = _agree(raised, own, self._world, self._hardware.device)
-        faulted, any_news, *raised = agreed
-
+        self, outbox: Outbox, own: dict[Key, Tensor], round: int, flags: Flags
+    ) -> tuple[Flags, list[str], list[Key], dict[Key, Tensor]]:
+        """The flags, names and keys that any rank has, and the totals that are not sums."""
+        names, keys = sorted(self._forms), sorted(self._keys)
+        news = not (outbox.forms.items() <= self._forms.items() and own.keys() <= self._keys)
+        marks = [outbox.fault is not None, news, *flags]
+        marks += [name in outbox.forms for name in names] + [key in own for key in keys]
+        maxima = [key for key in keys if self._forms[key[0]].kind != "sum"]
+        ours = [self._or_blank({} if news else own, key, outbox.cohort) for key in maxima]
+        (faulted, any_news, *marks), totals = _agree(
+            marks, ours, self._world, self._hardware.device
+        )
         if faulted:
-            client, reason = min(fault for fault in self._world.gather(outbox.fault) if fault)
+            client, what = min(fault for fault in self._world.gather(outbox.fault) if fault)
             raise DivergedError(
-                f"diverged in round {round}: client {client}'s {reason}. Lower client.lr or "
-                "the method's coefficients, set client.clip_norm, or scale the data"
+                f"diverged in round {round}: client {client}'s {what} is not finite. Lower "
+                "client.lr or the method's coefficients, set client.clip_norm, or scale the data"
             )
         if any_news:
-            forms = self._world.gather(outbox.slots)
-            self._known.update({name: slot for slots in forms for name, slot in slots.items()})
-            if odd := [n for slots in forms for n, slot in slots.items() if slot != self._known[n]]:
-                raise ValueError(f"{odd[0]!r} was sent in two different forms in one round")
-            return self._maxima(outbox, round, cohort, flags)
+            self._learn(self._world.gather((outbox.forms, list(own))))
+            return self._maxima(outbox, own, round, flags)
+        flags = Flags(*marks[: len(flags)])
+        names = list(itertools.compress(names, marks[len(flags) :]))
+        keys = list(itertools.compress(keys, marks[len(marks) - len(keys) :]))
+        return flags, names, keys, dict(zip(maxima, totals, strict=True))
 
-        received = Received(Flags(*raised[: len(flags)]))
-        sent = [name for name, there in zip(names, raised[len(flags) :], strict=True) if there]
-        for name, total in zip(maxima, totals, strict=True):
-            if name in sent and self._known[name].kind == "max":
-                received.values[name] = self._known[name].value(total, self._hardware.dtype)
-            elif name in sent:
-                values = total.cpu().numpy()
+    def _learn(self, ranks: list[tuple[dict[str, Form], list[Key]]]) -> None:
+        forms = {name: form for own, _ in ranks for name, form in own.items()}
+        if odd := [name for own, _ in ranks for name, form in own.items() if form != forms[name]]:
+            raise ValueError(f"{odd[0]!r} was sent in two different forms in one round")
+        changed = {name for name, form in forms.items() if self._forms.get(name) != form}
+        self._keys = {key for key in self._keys if key[0] not in changed}
+        self._keys.update(key for _, keys in ranks for key in keys)
+        self._forms |= forms
+
+    def _sums(self, words: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        """The Allreduce(SUM)."""
+        if small := [key for key, word in words.items() if len(word) < _LARGE]:
+            packed = torch.cat([words[key] for key in small])
+            self._world.sum_(packed)
+            words |= zip(small, packed.split([len(words[key]) for key in small]), strict=True)
+        for word in words.values():
+            if len(word) >= _LARGE:
+                self._world.sum_(word)
+        return words
+
+    def _or_blank(self, own: dict[Key, Tensor], key: Key, cohort: np.ndarray) -> Tensor:
+        if key in own:
+            return own[key]
+        form, device = self._forms[key[0]], self._hardware.device
+        size = len(cohort) if form.kind == "each" else math.prod(form.shapes[key[1]][1])
+        if form.kind == "sum":
+            return torch.zeros(size, dtype=torch.int64, device=device)
+        return torch.full([size], -math.inf, dtype=torch.float64, device=device)
+
+    def _received(
+        self, flags: Flags, names: list[str], totals: dict[Key, Tensor], cohort: np.ndarray
+    ) -> Received:
+        received, words = Received(flags), defaultdict[tuple[str, int], fixed_point.Words](dict)
+        for (name, tensor, word), total in totals.items():
+            words[name, tensor][word] = total
+        for name in names:
+            form = self._forms[name]
+            if form.kind == "each":
+                values = words[name, 0][0].cpu().numpy()
                 there = values > -np.inf
-                received.logged[name.removeprefix("each ")] = cohort[there], values[there]
-        return received, sent
-
-    def _totals(self, outbox: Outbox, names: list[str], cohort: int) -> list[Tensor]:
-        return [
-            outbox.totals[name]
-            if outbox.slots.get(name) == self._known[name]
-            else self._known[name].blank(cohort, self._hardware.device)
-            for name in names
-        ]
+                received.logged[name.removeprefix(LOGGED)] = cohort[there], values[there]
+                continue
+            dtype, flat = torch.float64 if form.double else self._hardware.dtype, []
+            for tensor, (_, shape) in enumerate(form.shapes):
+                if not (found := words[name, tensor]):  # Every term was zero.
+                    flat.append(
+                        torch.zeros(math.prod(shape), dtype=dtype, device=self._hardware.device)
+                    )
+                else:
+                    flat.append(found[0] if form.kind == "max" else fixed_point.value(found, dtype))
+            received.values[name] = form.value(flat)
+        return received
 
 
 def _agree(

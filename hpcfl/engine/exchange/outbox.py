@@ -1,75 +1,56 @@
-"""One rank's running totals of what its clients send.
-
-Sums are kept as int64 with 40 fractional bits, where the order of addition cannot matter.
-"""
+"""All that one rank's clients send in one pass over the cohort, as running totals."""
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hpcfl.engine.exchange import fixed_point
 from hpcfl.errors import HpcflError
 from hpcfl.parts.vector import Vector, as_rows, from_rows
 from hpcfl.parts.views import Value
 
-_ONE = 2.0**40
-_LIMIT = 2.0**62
-_BLOCK = 1 << 16
-"""Coordinates converted at a time on a CPU, so that the temporaries stay in its cache."""
+SENT, LOGGED, BYTES = "sent ", "logged ", "bytes"
+"""How the names begin of what a method sends and of what it logs; and the size of the first."""
 
 
 @dataclass(frozen=True)
-class Slot:
-    """The form of one named value. A rank without clients learns it from the others."""
+class Form:
+    """Of one named value. A rank without clients learns it from the others."""
 
-    kind: str
-    """`sum`; `wide`, a sum with a second word for the whole part; `max`; or `each`, a client's."""
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
-    is_vector: bool
+    kind: Literal["sum", "max", "each"]
+    """`each` is a number for each client of the cohort."""
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = (("", ()),)
+    """The name and the shape of each tensor, without the client axis."""
+    is_vector: bool = False
+    double: bool = True
+    """Whether it comes back in float64, and not in the weights' type."""
 
-    @property
-    def size(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.shapes)
-
-    def words(self, cohort: int) -> int:
-        return {"wide": 2 * self.size, "each": cohort}.get(self.kind, self.size)
-
-    def blank(self, cohort: int, device: torch.device) -> Tensor:
-        if self.kind in ("sum", "wide"):
-            return torch.zeros(self.words(cohort), dtype=torch.int64, device=device)
-        return torch.full([self.words(cohort)], -math.inf, dtype=torch.float64, device=device)
-
-    def value(self, total: Tensor, dtype: torch.dtype) -> Value:
-        """A plain sum comes back in `dtype`; a maximum and a wide sum in float64."""
-        if self.kind == "sum":
-            total = total.to(dtype).div_(_ONE)
-        elif self.kind == "wide":
-            total = total[: self.size].double() / _ONE + total[self.size :]
-        pieces = total.split([math.prod(shape) for _, shape in self.shapes])
-        parts = {k: from_rows(p[None], s) for (k, s), p in zip(self.shapes, pieces, strict=True)}
+    def value(self, flat: Sequence[Tensor]) -> Value:
+        parts = {k: from_rows(t[None], s) for (k, s), t in zip(self.shapes, flat, strict=True)}
         return Vector(parts) if self.is_vector else parts[""][0]
 
 
-_BYTES = Slot("wide", (("", ()),), False)
-
-
-class NotRepresentable(Exception):
-    """A value that one client produced. The arguments are the client and the reason."""
+class NotFinite(Exception):
+    """A value that one client produced. The arguments are the client and the value's name."""
 
 
 class Outbox:
-    """One rank's running totals for one pass over the cohort."""
-
     def __init__(self, cohort: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
         self.cohort, self._weights, self._device = cohort, weights, device
-        self._ways: dict[str, str] = {}
-        self.slots: dict[str, Slot] = {}
-        self.totals: dict[str, Tensor] = {}
-        self._scalars: dict[str, list[tuple[np.ndarray, Tensor]]] = defaultdict(list)
+        self.forms: dict[str, Form] = {}
+        self.totals: dict[tuple[str, int], fixed_point.Words] = defaultdict(dict)
+        """By name and number of tensor. What is not a sum has one float64 tensor, as word 0."""
         self.fault: tuple[int, str] | None = None
+        self._ways: dict[str, str] = {}
+        self._logged: dict[str, list[tuple[np.ndarray, Tensor]]] = defaultdict(list)
+        self._terms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(cohort), int))
+        self._bytes = 0
 
     def send(self, how: str, name: str, value: Value, clients: np.ndarray) -> None:
         """A method's own value. `how` is `mean`, `total` or `maximum`."""
@@ -78,93 +59,91 @@ class Outbox:
                 f"{name!r} is sent with both stack.{self._ways[name]} and stack.{how}; "
                 "give each value its own name"
             )
-        self.count_bytes(sum(t.numel() * t.element_size() for t in _tensors(value).values()))
-        options = {} if how == "maximum" else {"wide": not isinstance(value, Vector)}
-        getattr(self, how)(f"sent {name}", value, clients, **options)
+        self._bytes += sum(t.numel() * t.element_size() for t in _tensors(value).values())
+        if how == "maximum":
+            self.maximum(SENT + name, value, clients)
+        else:
+            add = self.mean if how == "mean" else self.total
+            add(SENT + name, value, clients, double=not isinstance(value, Vector))
 
-    def mean(self, name: str, value: Value, clients: np.ndarray, wide: bool) -> None:
+    def mean(self, name: str, value: Value, clients: np.ndarray, double: bool = False) -> None:
+        """A tensor with one row for several clients is their weighted sum already."""
         weights = self._weights[np.searchsorted(self.cohort, clients)]
-        on_device = torch.from_numpy(weights).to(self._device)
-        self._add(name, value, on_device, clients, float(weights.sum()), wide)
+        self._add(name, value, clients, weights, float(weights.sum()), double)
 
-    def total(
-        self, name: str, value: Value, clients: np.ndarray, wide: bool, factor: float = 1.0
-    ) -> None:
-        dtype = torch.float32 if factor == 1 else next(iter(_tensors(value).values())).dtype
-        weights = torch.ones(len(clients), dtype=dtype, device=self._device) / round(1 / factor)
-        self._add(name, value, weights, clients, len(clients) / len(self.cohort), wide)
-
-    @torch.no_grad()
-    def _add(
-        self, name: str, value: Value, weights: Tensor, clients: np.ndarray, room: float, wide: bool
-    ) -> None:
-        """Add the clients' weighted sum. `room` is their share of the range: all shares make 1.
-
-        A part of a vector with one row for several clients is their weighted sum already.
-        """
-        total = self._total(name, value, "wide" if wide else "sum")
-        size, start, peaks = self.slots[name].size, 0, []
-        scaled = weights * _ONE
-        for tensor in _tensors(value).values():
-            rows = as_rows(tensor)
-            if wide:
-                exact = weights.double() @ rows.double()
-                whole = exact.round()
-                peaks.append(whole.abs().amax())
-                total[start : start + len(whole)] += ((exact - whole) * _ONE).round().long()
-                total[size + start : size + start + len(whole)] += whole.long()
-                start += len(whole)
-                continue
-            factors = scaled.to(rows.dtype) if len(rows) == len(clients) > 1 else None
-            factor = scaled[0] if len(clients) == 1 else _ONE
-            for block in rows.split(_BLOCK if rows.is_cpu else rows.shape[1], dim=1):
-                fixed = block[0] * factor if factors is None else factors @ block
-                peaks.extend(fixed.aminmax())
-                total[start : start + len(fixed)] += fixed.round_().long()
-                start += len(fixed)
-        # A NaN casts silently, so the total is used only if this holds.
-        if peaks and not torch.stack(peaks).abs().max() <= _LIMIT * room:
-            raise _blame(name, value, clients)
+    def total(self, name: str, value: Value, clients: np.ndarray, double: bool = False) -> None:
+        share = len(clients) / len(self.cohort)
+        self._add(name, value, clients, np.ones(len(clients)), share, double)
 
     @torch.no_grad()
     def maximum(self, name: str, value: Value, clients: np.ndarray) -> None:
-        total = self._total(name, value, "max")
-        largest = torch.cat([as_rows(t).double().amax(0) for t in _tensors(value).values()])
-        if not largest.isfinite().all():
+        self._declare(name, value, "max", True)
+        largest = [as_rows(tensor).double().amax(0) for tensor in _tensors(value).values()]
+        if largest and not torch.cat(largest).isfinite().all():
             raise _blame(name, value, clients)
-        torch.maximum(total, largest, out=total)
+        for number, tensor in enumerate(largest):
+            total = self.totals[name, number]
+            total[0] = torch.maximum(total.get(0, tensor), tensor)
 
     def log(self, name: str, values: Tensor, clients: np.ndarray) -> None:
-        self._scalars[name].append((clients, values.detach().to(torch.float64, copy=True)))
-
-    def count_bytes(self, count: int) -> None:
-        self.totals.setdefault("bytes", _BYTES.blank(0, self._device))[1] += count
-        self.slots["bytes"] = _BYTES
+        self._logged[name].append((clients, values.detach().to(torch.float64, copy=True)))
 
     def close(self) -> None:
-        """Give each recorded scalar a place for every client of the cohort, to travel as a maximum.
+        """Give each logged name a place for every client of the cohort, to travel as a maximum.
 
         A client with several values, one for each step, has their mean.
         """
-        cohort = self.cohort
-        for name, pieces in self._scalars.items():
+        for name, pieces in self._logged.items():
             clients = np.concatenate([clients for clients, _ in pieces])
             values = torch.cat([values for _, values in pieces]).cpu().numpy()
-            places = np.searchsorted(cohort, clients)
-            counts, sums = (np.bincount(places, v, len(cohort)) for v in (None, values))
+            places = np.searchsorted(self.cohort, clients)
+            counts, sums = (np.bincount(places, v, len(self.cohort)) for v in (None, values))
             means = np.where(np.isfinite(sums), sums / counts.clip(min=1), np.inf)
-            self.slots[f"each {name}"] = Slot("each", (), False)
             spread = torch.from_numpy(np.where(counts > 0, means, -np.inf))
-            self.totals[f"each {name}"] = spread.to(self._device)
+            self.forms[LOGGED + name] = Form("each")
+            self.totals[LOGGED + name, 0] = {0: spread.to(self._device)}
+        if self._bytes:
+            self.forms[BYTES] = Form("sum")
+            self.totals[BYTES, 0] = {1: torch.tensor([self._bytes]).to(self._device)}
 
-    def _total(self, name: str, value: Value, kind: str) -> Tensor:
+    @torch.no_grad()
+    def _add(
+        self,
+        name: str,
+        value: Value,
+        clients: np.ndarray,
+        weights: np.ndarray,
+        share: float,
+        double: bool,
+    ) -> None:
+        """The stack's weighted sum is one term. `share` is the stack's part of the cohort."""
+        self._declare(name, value, "sum", double)
+        # If clients send a name again and again, these parts of their share still add up to it.
+        places = np.searchsorted(self.cohort, clients)
+        count = self._terms[name][places] = int(self._terms[name][places].max()) + 1
+        share /= count * (count + 1)
+
+        on_device = torch.from_numpy(weights).to(self._device)
+        factor = float(weights[0]) if len(clients) == 1 else 1.0
+        terms = {
+            number: _weighted_sum(as_rows(tensor), on_device, double)
+            for number, tensor in enumerate(_tensors(value).values())
+            if tensor.numel()
+        }
+        if not terms:
+            return
+        extremes = [torch.stack(term.aminmax()).double() for term in terms.values()]
+        peaks = torch.stack(extremes).abs().amax(1).cpu().tolist()
+        if not all(map(math.isfinite, peaks)):
+            raise _blame(name, value, clients)
+        for (number, term), peak in zip(terms.items(), peaks, strict=True):
+            fixed_point.add(self.totals[name, number], term, factor, peak * factor, share)
+
+    def _declare(self, name: str, value: Value, kind: Literal["sum", "max"], double: bool) -> None:
         shapes = tuple((key, tuple(t.shape[1:])) for key, t in _tensors(value).items())
-        slot = Slot(kind, shapes, isinstance(value, Vector))
-        if self.slots.setdefault(name, slot) != slot:
+        form = Form(kind, shapes, isinstance(value, Vector), double)
+        if self.forms.setdefault(name, form) != form:
             raise ValueError(f"{name!r} was sent in two different forms in one round")
-        if name not in self.totals:
-            self.totals[name] = slot.blank(0, self._device)
-        return self.totals[name]
 
 
 def require_finite(name: str, value: Value, clients: np.ndarray) -> None:
@@ -172,16 +151,23 @@ def require_finite(name: str, value: Value, clients: np.ndarray) -> None:
         raise _blame(name, value, clients)
 
 
+def _weighted_sum(rows: Tensor, weights: Tensor, double: bool) -> Tensor:
+    """A single row is left as it is, which saves a pass over it."""
+    if double or rows.dtype != torch.float32:
+        rows = rows.double()
+    if len(rows) == 1:
+        return rows[0]
+    weights = weights.to(rows.dtype)
+    return torch.cat([weights @ rows[:, block] for block in fixed_point.blocks(rows)])
+
+
 def _tensors(value: Value) -> dict[str, Tensor]:
     return dict(value) if isinstance(value, Vector) else {"": value}
 
 
-def _blame(name: str, value: Value, clients: np.ndarray) -> NotRepresentable:
-    rows = [as_rows(tensor).double().abs().amax(1) for tensor in _tensors(value).values()]
+def _blame(name: str, value: Value, clients: np.ndarray) -> NotFinite:
+    """The first client with a value that is not finite, or else the one with the largest."""
+    rows = [as_rows(t).double().abs().amax(1) for t in _tensors(value).values() if t.numel()]
     own = [row for row in rows if len(row) == len(clients)] or [rows[0].expand(len(clients))]
     peaks = torch.stack(own).nan_to_num(math.inf, math.inf).amax(0)
-    peak = float(torch.cat(rows).nan_to_num(math.inf, math.inf).max())
-    reason = "is not finite" if math.isinf(peak) else f"reached {peak:.3g}, too large to be summed"
-    return NotRepresentable(
-        int(clients[int(peaks.argmax())]), f"{name.removeprefix('sent ')} {reason}"
-    )
+    return NotFinite(int(clients[int(peaks.argmax())]), name.removeprefix(SENT))

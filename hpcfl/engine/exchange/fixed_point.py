@@ -1,0 +1,66 @@
+"""Sums of floats that do not depend on the order of addition, at any scale.
+
+A sum is kept as int64 *words*, and word k counts in units of 2^(40 (k - 1)). Each term chooses its
+words by its own size alone and is rounded to them, after which adding is exact. So it does not
+matter which rank adds which terms, and a sum has only the words that its terms need.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+_BITS = 40
+"""Between the units of two words."""
+_CAPACITY = 62
+"""A word's terms add up to at most 2^62. That leaves room for what the word above passes down."""
+_LOWEST = -24
+"""The scale of any lower word would overflow a float64."""
+_ORDINARY = 2.0**-14
+"""From this size up, word 0 alone resolves a term more finely than float32 does."""
+_BLOCK = 1 << 16
+"""Coordinates converted at a time on a CPU, so that the temporaries stay in its cache."""
+
+Words = dict[int, Tensor]
+
+
+def add(words: Words, term: Tensor, factor: float, peak: float, share: float) -> None:
+    """Add `factor * term`, which is flat and whose largest magnitude is `peak`.
+
+    `share` is this term's part of the words' capacity: those of all terms make at most 1.
+    Rounding loses at most 2^-62 of `peak / share`, or for a float32 of ordinary size 2^-27.
+    """
+    if not peak:
+        return
+    exponent = math.log2(peak) - math.log2(share)
+    top = max(_LOWEST, math.ceil((exponent - _CAPACITY) / _BITS) + 1)
+    single = term.dtype == torch.float32 and top == 0 and peak >= _ORDINARY * share
+    numbers = [top] if single else [top, top - 1]
+    for number in numbers:
+        if number not in words:
+            words[number] = torch.zeros_like(term, dtype=torch.int64)
+    for block in blocks(term):
+        scaled = (term[block] if single else term[block].double()) * (factor / _unit(top))
+        if single:
+            words[top][block] += scaled.round_().long()
+        else:
+            whole = scaled.round()
+            words[top][block] += whole.long()
+            words[top - 1][block] += scaled.sub_(whole).mul_(2.0**_BITS).round_().long()
+
+
+def value(words: Words, dtype: torch.dtype) -> Tensor:
+    """The sum in one or more words."""
+    first, *others = (words[number].double().mul_(_unit(number)) for number in sorted(words))
+    return sum(others, first).to(dtype)
+
+
+def blocks(tensor: Tensor) -> list[slice]:
+    """Of the last axis."""
+    size = tensor.shape[-1]
+    step = _BLOCK if tensor.is_cpu else size
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _unit(number: int) -> float:
+    return 2.0 ** (_BITS * (number - 1))
