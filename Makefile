@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: install demo test lint bench gpu-check
+.PHONY: install demo quick test lint bench gpu-check
 
 install: $(READY)
 
@@ -16,6 +16,9 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/hpcfl run demo --out runs/demo -n 2
 	$(BIN)/hpcfl report runs/demo
+
+quick: $(READY)
+	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2

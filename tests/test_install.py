@@ -21,6 +21,8 @@ from programs import ENVIRONMENT
 from hpcfl.cluster.launch import mpiexec
 from hpcfl.mpi.library import probe
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--quiet"]
 SHORT = ["rounds=2", "finetune.epochs=1", "engine.threads=1"]

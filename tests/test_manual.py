@@ -28,6 +28,8 @@ from programs import ENVIRONMENT
 import hpcfl
 from hpcfl.cli import app
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = ("rounds=2", "client.steps=1", "finetune.epochs=1", "engine.threads=1")

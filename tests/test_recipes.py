@@ -15,6 +15,8 @@ from hpcfl.cli import app
 from hpcfl.config.assembly import assemble
 from hpcfl.sweeps.grid import Grid
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
 RUNS = {

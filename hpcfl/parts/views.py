@@ -133,7 +133,7 @@ class Stack(Protocol):
         """The criterion's gradient over all of each client's samples. It only measures."""
 
     def at(self, weights: Vector) -> Stack:
-        """The same clients at other weights. Using it changes no buffer."""
+        """The same clients at a copy of other weights. Using or training it changes no buffer."""
 
     def draw(self, share: float) -> Stack | None:
         """A copy of the clients here that fall in a random share of the cohort, rounded up."""

@@ -103,4 +103,4 @@ class _SameDropout(TorchFunctionMode):
         x, self._calls = args[0], self._calls + 1
         with seeded(self._calls):
             mask = function(x.new_ones(1, *x.shape[1:]), *args[1:], **kwargs)
-        return x.mul_(mask) if kwargs.get("inplace") else x * mask
+        return x * mask  # Never in place: a module in which that would show is refused before.

@@ -12,6 +12,8 @@ from cluster.scenes import STATEFUL, contents, outcome, started
 import hpcfl
 from hpcfl.runs import claims
 
+pytestmark = pytest.mark.slow
+
 
 def foreign(folder, age=0, **facts):
     """A claim from another node."""

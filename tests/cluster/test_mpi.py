@@ -24,6 +24,8 @@ from hpcfl.cluster.launch import mpiexec
 from hpcfl.engine.hardware import pick_device
 from hpcfl.mpi.world import World
 
+pytestmark = pytest.mark.slow
+
 
 def the_message(done):
     output = done.stdout + done.stderr

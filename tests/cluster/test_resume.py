@@ -14,6 +14,8 @@ from cluster.scenes import FAULTY, HERE, STATEFUL, contents, on_ranks, outcome
 import hpcfl
 from hpcfl.algorithms import ALGORITHMS
 
+pytestmark = pytest.mark.slow
+
 PARTS = {
     **{name: [f"algorithm={name}"] for name in ALGORITHMS},
     **{f"server {name}": [f"server.optimizer={name}"] for name in ("adam", "yogi", "adagrad")},

@@ -15,6 +15,8 @@ from cluster.scenes import FAULTY, REPOSITORY, STATEFUL, need, outcome, until
 
 import hpcfl
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = REPOSITORY / "slurm"
 ODD = 'it\'s a "$HOME" `name` #1'
 

@@ -20,6 +20,8 @@ from hpcfl.sweeps import snapshot
 from hpcfl.sweeps.queue import Queue
 from hpcfl.sweeps.slurm_job import Job
 
+pytestmark = pytest.mark.slow
+
 
 def listed(folder):
     ledger = json.loads((folder / "sweep.json").read_text())

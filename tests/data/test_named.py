@@ -7,6 +7,8 @@ import pytest
 import scipy.io
 from data.stores import build, idx, labels, noise, picture, refusal, tar, whole, write
 
+pytestmark = pytest.mark.slow
+
 
 def idx_files(x, y):
     arrays = {"images-idx3-ubyte": x, "labels-idx1-ubyte": y}

@@ -192,6 +192,14 @@ def test_a_module_that_draws_for_itself_trains_alone(tmp_path, capsys):
     assert "one at a time, because forward draws random numbers" in capsys.readouterr().out
 
 
+def test_dropout_in_place_that_nothing_else_reads_is_stacked(tmp_path, capsys):
+    ours, theirs = (
+        weights(tmp_path / str(flag), lambda flag=flag: through(nn.ReLU(), nn.Dropout(0.5, flag)))
+        for flag in (True, False)
+    )
+    assert small.same_bits(ours, theirs) and "one at a time" not in capsys.readouterr().out
+
+
 def test_a_hook_on_a_parameters_gradient_is_obeyed(tmp_path):
     before = weights(tmp_path / "before", masked_gradient, "rounds=0")["conv.weight"]
     moved = weights(tmp_path / "after", masked_gradient)["conv.weight"] != before

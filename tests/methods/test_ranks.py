@@ -14,6 +14,8 @@ from programs import python
 import hpcfl
 from hpcfl.algorithms import ALGORITHMS
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"
 FEDGTST = {"name": "fedgtst", "xi": 0.01, "standard_share": 0.3}
