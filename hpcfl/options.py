@@ -1,4 +1,4 @@
-"""The base of every table of options, and the wording of what is wrong with one."""
+"""What options are declared with, and the wording of what is wrong with one. None is here."""
 
 import difflib
 import enum

@@ -1,5 +1,6 @@
 """A new kind of part is one row, and a new option is one line with its roles."""
 
+import sys
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -41,7 +42,8 @@ def extended(monkeypatch):
     config = create_model("Config", __base__=schema.Config, server=(server, server()))
     for module in (schema, assembly, defaults):
         monkeypatch.setattr(module, "Config", config)
-    KINDS.append(Kind("attack", "server.attack", f"{__name__}:Attack", f"{__name__}:ATTACKS"))
+    monkeypatch.setitem(sys.modules, "hpcfl.parts.attacks", sys.modules[__name__])
+    KINDS.append(Kind("attack", "server.attack", "parts.attacks", "Attack", "ATTACKS"))
     schema.roles.cache_clear()
     yield
     KINDS.pop()

@@ -30,9 +30,11 @@ def test_models_adapt_to_the_input(name, shape):
 
 
 @pytest.mark.parametrize("options", ["model.stem=cifar model.norm=group", "model.stem=imagenet"])
+@pytest.mark.slow
 def test_resnet_is_stacked_and_loads_strictly(options, tmp_path, capsys):
     data = small.blobs(sizes=(3, 2), shape=(3, 8, 8), test=3)
-    run = small.run(tmp_path, "rounds=1", *options.split(), source=data, model="resnet18")
+    gently = ("rounds=1", "client.lr=1e-4")  # BatchNorm on two samples has huge gradients.
+    run = small.run(tmp_path, *gently, *options.split(), source=data, model="resnet18")
     assert "one at a time" not in capsys.readouterr().out
     assert {"layer2.0.downsample.1.weight", "fc.bias"} <= run.model().state_dict().keys()
 

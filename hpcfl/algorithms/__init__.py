@@ -1,4 +1,4 @@
-"""The built-in methods, one in each file. They use only what users can use."""
+"""The built-in methods, one in each file. They use only the hooks that users have."""
 
 import importlib
 import sys

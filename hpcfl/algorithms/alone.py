@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.views import Setup
+from hpcfl import Algorithm, Setup
 
 
 @dataclass(frozen=True)

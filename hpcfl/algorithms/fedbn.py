@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hpcfl.errors import InputError
-from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.views import Setup
+from hpcfl import Algorithm, InputError, Setup
 
 
 @dataclass(frozen=True)

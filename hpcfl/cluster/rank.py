@@ -7,6 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
+from hpcfl.config.imports import fall_back_on
 from hpcfl.config.request import PackedRequest
 from hpcfl.errors import HpcflError, explain
 from hpcfl.files import write_whole
@@ -65,4 +66,7 @@ def _redirect(log: Path | None) -> None:
 
 
 if __name__ == "__main__":
+    # `python -m` puts the working folder first, but a rank must import what its caller would.
+    if not sys.flags.safe_path:
+        fall_back_on([Path(sys.path.pop(0))])
     main(Path(sys.argv[1]))

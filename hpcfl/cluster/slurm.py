@@ -187,7 +187,7 @@ def _seconds(time: str) -> int:
     if match := _TIME.fullmatch(time):
         days, *parts = match.groups()
         numbers = [int(part) for part in parts if part]
-        chains = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
-        if seconds := 86400 * int(days or 0) + sum(map(int.__mul__, numbers, chains)):
+        units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+        if seconds := 86400 * int(days or 0) + sum(map(int.__mul__, numbers, units)):
             return seconds
     raise InputError(f"slurm.time: must be minutes, or like 4:00:00 or 2-0, got {time!r}")

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hpcfl.config.arguments import check_options, savable
-from hpcfl.config.imports import SearchPath, importing_from
+from hpcfl.config.imports import Scope, fall_back_on, forget_edited, importing_from
 from hpcfl.config.kinds import KINDS, Kind
 from hpcfl.config.overrides import Settings, apply, leaves
 from hpcfl.config.schema import Config, roles
-from hpcfl.config.user_code import find, search_paths
+from hpcfl.config.user_code import find, named_files, scope_of
 from hpcfl.data.prepare import check_classes, check_targets, prepare
 from hpcfl.errors import InputError, locate
 from hpcfl.options import Choice, Role, validate
@@ -24,7 +24,7 @@ class Assembly:
     config: Config
     """With the parts' defaults filled in. Only the engine's options may still be `auto`."""
     parts: Parts
-    code_folders: tuple[SearchPath, ...]
+    scope: Scope
     """Where the files that define those parts import from."""
 
     def with_engine(self, **changes: Any) -> "Assembly":
@@ -57,23 +57,27 @@ def assemble(
     """
     config, copies = validate(Config, {"source": {}, **settings}), copies or {}
     settings, parts = config.settings(), Parts()
+    forget_edited()
+    fall_back_on(sorted(file.parent for file in named_files(settings)))
     for kind in KINDS:
         made = []
         for place, table in kind.tables(settings):
             options = _choice_at(config, place).options
-            with importing_from(search_paths(table, copies)):
+            with importing_from(scope_of(table, copies)):
                 part, defaults = _create(kind, table["name"], options, objects, copies, place)
             table.update(defaults | options)
             made.append(part)
-        setattr(parts, kind.name, tuple(made) if kind.chain else next(iter(made), None))
-    if config.loss.criterion is None:
-        parts.criterion = built_in_criterion(**settings["loss"])
+        setattr(parts, kind.name, tuple(made) if kind.many else next(iter(made), None))
+    if (loss := config.loss).criterion is None:
+        parts.criterion = built_in_criterion(
+            loss.adjustment, loss.tau, loss.alpha, loss.share_prior
+        )
     if not parts.task.better or set(parts.task.better.values()) - {"higher", "lower"}:
         raise InputError(
             f'{config.task.name}: better must give "higher" or "lower" for each metric'
         )
     settings = apply(settings, _settled(config, saved or {}))
-    return Assembly(validate(Config, settings), parts, search_paths(settings, copies))
+    return Assembly(validate(Config, settings), parts, scope_of(settings, copies))
 
 
 def _choice_at(config: Config, place: str) -> Choice:

@@ -4,7 +4,7 @@ A row gives a kind all that the others have: names such as `file.py:Class`, obje
 checked options and saved defaults, the short form `place=name`, and a place in sweeps and reports.
 """
 
-import pkgutil
+import importlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,51 +15,53 @@ class Kind:
     name: str
     """The engine finds the chosen part as `parts.NAME`."""
     place: str
-    """The option that chooses it."""
-    base_path: str | None
-    """Its base class. None for a function `build(input_shape, classes, **options)`."""
-    built_in_path: str | None
-    """The table of hpcfl's own, by name."""
-    chain: bool = False
+    """The option that chooses it, which is a `Choice` or a list of them."""
+    module: str
+    """In `hpcfl`: the one that has the next two names."""
+    base_name: str | None
+    """The base class. None for a function `build(input_shape, classes, **options)`."""
+    table_name: str | None
+    """The dict of the built-in parts, by the names that a config uses."""
+    many: bool = False
     """Whether the option is a list of parts."""
 
     @property
     def base(self) -> type | None:
-        return pkgutil.resolve_name(self.base_path) if self.base_path else None
+        return self._get(self.base_name) if self.base_name else None
 
     @property
     def built_in(self) -> Mapping[str, Any]:
-        return pkgutil.resolve_name(self.built_in_path) if self.built_in_path else {}
+        return self._get(self.table_name) if self.table_name else {}
 
     def tables(self, settings: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         """The place and the table of each part of this kind, in settings that are validated."""
         value: Any = settings
         for step in self.place.split("."):
             value = value.get(step, {})
-        if self.chain:
+        if self.many:
             yield from ((f"{self.place}.{number}", table) for number, table in enumerate(value))
         elif value:
             yield self.place, value
 
+    def _get(self, name: str) -> Any:
+        return getattr(importlib.import_module(f"hpcfl.{self.module}"), name)
 
-# fmt: off
+
 KINDS = [
-    Kind("model", "model", None, "hpcfl.models:MODELS"),
-    Kind("algorithm", "algorithm", "hpcfl:Algorithm", "hpcfl.algorithms:ALGORITHMS"),
-    Kind("task", "task", "hpcfl:Task", "hpcfl.parts.tasks:TASKS"),
-    Kind("criterion", "loss.criterion", "hpcfl:Criterion", None),
-    Kind("sampler", "server.sampler", "hpcfl:Sampler", "hpcfl.parts.samplers:SAMPLERS"),
-    Kind("aggregator", "server.aggregator", "hpcfl:Aggregator",
-         "hpcfl.parts.aggregators:AGGREGATORS"),
-    Kind("transforms", "client.transforms", "hpcfl:Transform",
-         "hpcfl.parts.transforms:TRANSFORMS", chain=True),
+    Kind("transforms", "client.transforms", "parts.transforms", "Transform", "TRANSFORMS", True),
+    Kind("algorithm", "algorithm", "algorithms", "Algorithm", "ALGORITHMS"),
+    Kind("task", "task", "parts.tasks", "Task", "TASKS"),
+    Kind("criterion", "loss.criterion", "parts.criteria", "Criterion", None),
+    Kind("sampler", "server.sampler", "parts.samplers", "Sampler", "SAMPLERS"),
+    Kind("aggregator", "server.aggregator", "parts.aggregators", "Aggregator", "AGGREGATORS"),
+    Kind("model", "model", "models", None, "MODELS"),
 ]
-# fmt: on
+"""Users' files load in this order."""
 
 
 def part_tables() -> list[str]:
     """The tables that hold one part's `name` and its options."""
-    return [kind.place for kind in KINDS if not kind.chain]
+    return [kind.place for kind in KINDS if not kind.many]
 
 
 def part_table_of(key: str) -> str | None:

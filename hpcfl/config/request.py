@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import pickle
 import sys
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import cloudpickle
 
 from hpcfl.config.arguments import savable
 from hpcfl.config.fingerprint import fingerprint
+from hpcfl.config.imports import adopt_path_additions, path_additions
 from hpcfl.config.kinds import KINDS, part_tables
 from hpcfl.config.overrides import Settings, apply, data_tables, leaves
 from hpcfl.config.user_code import OBJECT_PREFIX
@@ -48,12 +50,21 @@ class PackedRequest:
     """For the user's files and the folders that they import from, the copy to use instead."""
     settings: Settings = field(default_factory=dict)
     """Every option, for writing the folder of a run whose pretraining diverged."""
+    additions: dict[Path, Any] = field(default_factory=path_additions)
+    """What the user's files have added to `sys.path` in the process that packed it."""
 
     def unpack(self) -> Request:
+        """Objects from Python are pickled by name, and their copy must come before the original."""
+        with_named_files = {str(Path(name).parent) for name in self.copies if name.endswith(".py")}
         for original, copy in self.copies.items():
-            if not original.endswith(".py") and str(copy) not in sys.path:
-                place = sys.path.index(original) if original in sys.path else len(sys.path)
-                sys.path.insert(place, str(copy))
+            if original.endswith(".py") or str(copy) in sys.path:
+                continue
+            entries = list(map(os.path.realpath, sys.path))
+            if os.path.realpath(original) in entries:
+                sys.path.insert(entries.index(os.path.realpath(original)), str(copy))
+            elif original not in with_named_files:
+                sys.path.insert(0, str(copy))
+        adopt_path_additions(self.additions)
         return pickle.loads(self.pickled)
 
 
@@ -90,7 +101,7 @@ def make_request(
             beside = [(k, v) for k, v in given.items() if k.startswith(f"{place}.")]
             changes = [(place, table_for(value)), *(c for c in beside if c[0] != f"{place}.name")]
             settings = apply(apply(settings, [(place, None)]), changes)
-    for place in (kind.place for kind in KINDS if kind.chain):
+    for place in (kind.place for kind in KINDS if kind.many):
         if isinstance(chain := given.get(place), list):
             settings = apply(settings, [(place, [table_for(part) for part in chain])])
     for place, table in data_tables(settings).items():

@@ -1,6 +1,6 @@
-"""Every option of a run, and its roles. Nothing here imports torch.
+"""A run's config as a whole, and the roles of its options. Nothing here imports torch.
 
-The tables that the data and the engine use are declared beside them.
+The other tables are declared in `data/options.py`, `data/partitions.py` and `engine/options.py`.
 """
 
 import functools

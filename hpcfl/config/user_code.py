@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcfl.config.imports import SearchPath, edition
+from hpcfl.config.imports import Scope, builtins_for, edition
 from hpcfl.errors import InputError, locate
 from hpcfl.options import suggest
 
@@ -37,7 +37,7 @@ def named_files(settings: Mapping[str, Any]) -> set[Path]:
     return {file for text in _texts(settings) if (file := file_of(text))}
 
 
-def search_paths(settings: Mapping[str, Any], copies: Mapping[str, Path]) -> tuple[SearchPath, ...]:
+def scope_of(settings: Mapping[str, Any], copies: Mapping[str, Path]) -> Scope:
     """For each folder with a file that the settings name: the folder of its copy, then itself."""
     found = {(copies.get(str(file), file).parent, file.parent) for file in named_files(settings)}
     return tuple(sorted(found))
@@ -87,11 +87,12 @@ def _load(path: Path, home: Path, place: str) -> types.ModuleType:
             f"{place}: cannot read {path} ({error.strerror}); check the path"
         ) from None
     # Named by content and compiled here: a stale .pyc could run other code than the run records.
-    identity = repr((path, home, edition((path.parent, home)))).encode() + source
+    identity = repr((path, home, edition())).encode() + source
     name = f"hpcfl_user_{hashlib.sha256(identity).hexdigest()[:16]}"
     if name not in sys.modules:
         module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = str(path)
+        module.__file__ = str(home / path.name)  # Paths that it works out must lead to its project.
+        vars(module)["__builtins__"] = builtins_for(((path.parent, home),))
         try:
             exec(compile(source, str(path), "exec"), vars(module))
         except BaseException as error:

@@ -14,7 +14,7 @@ from hpcfl.engine.stack import Stack
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
 from hpcfl.parts.aggregators import Aggregator
-from hpcfl.parts.checks import expect, overrides
+from hpcfl.parts.checks import expect, redefines
 from hpcfl.parts.vector import Vector
 
 _BLOCK = 4096
@@ -22,7 +22,7 @@ _BLOCK = 4096
 
 
 class Aggregation(Protocol):
-    """Of one round."""
+    """Each round has its own."""
 
     def add(self, stack: Stack, update: Vector) -> None:
         """Take the updates of one of this rank's stacks."""
@@ -34,7 +34,7 @@ class Aggregation(Protocol):
 def choose_aggregation(context: Context, plan: Plan) -> Aggregation:
     shared = (name for name in plan.start_weights if name not in context.traffic.personal)
     like = plan.start_weights.only(shared)
-    if like and overrides(context.parts.aggregator, Aggregator, "combine"):
+    if like and redefines(context.parts.aggregator, Aggregator, "combine"):
         return Gathered(context, plan, like)
     return Streamed()
 
@@ -84,7 +84,7 @@ class Gathered:
         plan, placement = self._plan, self._plan.placement
         rows = [p.reshape(len(c), len(result)) for p, c in zip(incoming, placement, strict=True)]
         order = np.argsort(np.concatenate(placement))
-        weights = torch.from_numpy(plan.weights).to(self._example.dtype)
+        weights = torch.from_numpy(plan.client_weights).to(self._example.dtype)
         for first in range(0, len(result), self._block):
             values = np.concatenate([part[:, first : first + self._block] for part in rows])[order]
             width, meaning = values.shape[1], "one value for each coordinate, a tensor"

@@ -1,4 +1,4 @@
-"""What stays the same from the first round of a run to the last."""
+"""What a run's rounds work with. Nothing in it is part of the training's state."""
 
 from dataclasses import dataclass
 

@@ -27,7 +27,7 @@ def batch_sizes(sizes: np.ndarray, options: ClientOptions) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class BatchOrder:
     """Clients come in order of falling size, so those still training are always the first few."""
 
     rows: np.ndarray
@@ -75,7 +75,7 @@ class Feed:
 
     def training(
         self, clients: np.ndarray, steps: np.ndarray, options: ClientOptions, seed: int, round: int
-    ) -> Schedule:
+    ) -> BatchOrder:
         """Each epoch is a new shuffle, keyed by the client; `steps` cuts the same stream short."""
         sizes = self.split.sizes[clients]
         widths = batch_sizes(sizes, options)
@@ -92,22 +92,22 @@ class Feed:
             if draws is not None:
                 rng = generator(seed, "augmentation", round, client)
                 draws[:count, k, :width] = rng.random((count, width, 3))
-        return self._schedule(clients, rows, draws)
+        return self._order(clients, rows, draws)
 
-    def measuring(self, clients: np.ndarray, options: ClientOptions, at_least: int) -> Schedule:
+    def measuring(self, clients: np.ndarray, options: ClientOptions, at_least: int) -> BatchOrder:
         """Every sample once, in stored order, in batches of the training size or `at_least`."""
         sizes = self.split.sizes[clients]
         width = max(batch_sizes(sizes, options).max(), min(at_least, sizes.max()))
         places = np.arange(-(-sizes.max() // width) * width).reshape(-1, 1, width)
-        return self._schedule(clients, np.where(places < sizes[:, None], places, -1), None)
+        return self._order(clients, np.where(places < sizes[:, None], places, -1), None)
 
-    def batches(self, schedule: Schedule) -> Iterator[Batch]:
-        all_counts = self.put(schedule.counts).to(self._hardware.dtype)
-        for step, counts in enumerate(schedule.counts):
+    def batches(self, order: BatchOrder) -> Iterator[Batch]:
+        all_counts = self.put(order.counts).to(self._hardware.dtype)
+        for step, counts in enumerate(order.counts):
             with self._clock.section("data"):
                 clients, width = int(np.count_nonzero(counts)), int(counts.max())
-                rows = schedule.rows[step, :clients, :width].reshape(-1)
-                draws = schedule.draws
+                rows = order.rows[step, :clients, :width].reshape(-1)
+                draws = order.draws
                 if draws is not None:
                     draws = draws[step, :clients, :width].reshape(-1, 3)
                 arrays = self.samples(rows, draws)
@@ -127,8 +127,8 @@ class Feed:
         cells = owners * classes + self.split.take("y", rows)
         return np.bincount(cells, minlength=len(clients) * classes).reshape(-1, classes)
 
-    def _schedule(
+    def _order(
         self, clients: np.ndarray, places: np.ndarray, draws: np.ndarray | None
-    ) -> Schedule:
+    ) -> BatchOrder:
         rows = places.clip(min=0) + self.split.offsets[clients][:, None]
-        return Schedule(rows, (places >= 0).sum(2), draws)
+        return BatchOrder(rows, (places >= 0).sum(2), draws)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcfl.engine.cohort import visit_cohort
+from hpcfl.engine.cohort_pass import visit_cohort
 from hpcfl.engine.context import Context
 from hpcfl.engine.plan import Plan
 from hpcfl.engine.stack import Stack
@@ -26,7 +26,7 @@ def gradient_statistics(context: Context, state: RunState, plan: Plan) -> dict[s
     if not len(plan.cohort):
         return {}
     with state.clients.visiting(plan.placement):
-        received = visit_cohort(context, state, plan, measure, "statistics")
+        received = visit_cohort(context, state, plan, measure, "statistics", only_measures=True)
     total: Any = received.values["gradient"]
     square = float(total.squared_norm()) / len(plan.cohort) ** 2
     variance = max(0.0, float(received.logged["squared gradient norm"][1].mean()) - square)

@@ -9,7 +9,7 @@ from hpcfl.clock import Clock
 from hpcfl.engine.context import Traffic
 from hpcfl.engine.exchange.client_states import ClientStates
 from hpcfl.engine.hardware import Hardware
-from hpcfl.engine.named_tensors import flatten, settle
+from hpcfl.engine.named_tensors import flatten, to_device
 from hpcfl.engine.options import ClientOptions
 from hpcfl.engine.state import RunState
 from hpcfl.errors import InputError
@@ -46,7 +46,7 @@ def initial_state(
             algorithm.check(setup)
         except InputError as reason:
             raise InputError(f"algorithm {type(algorithm).__name__}: {reason}") from None
-        extras = _with_client_axis(settle(algorithm.extra_parameters(setup), hardware))
+        extras = _with_client_axis(to_device(algorithm.extra_parameters(setup), hardware))
         if taken := extras.keys() & network.tensors().keys():
             raise InputError(f"algorithm: the model has a {taken.pop()} already; rename the extra")
         weights = Vector({**weights, **extras})
@@ -67,10 +67,10 @@ def initial_state(
                     "use that transform once, or rename the state"
                 )
             own.update(wanted)
-        shared = settle(algorithm.shared_state(setup), hardware)
+        shared = to_device(algorithm.shared_state(setup), hardware)
     if not sent and parts.transforms:
         raise InputError("client.transforms: this algorithm sends no update; remove them")
-    own = {k: v if isinstance(v, Vector) else v[None] for k, v in settle(own, hardware).items()}
+    own = {k: v if isinstance(v, Vector) else v[None] for k, v in to_device(own, hardware).items()}
     kept = flatten("personal", {name: everything[name] for name in personal}) | flatten("own", own)
 
     payload = Payload(sent.size, 8 * hardware.dtype.itemsize)

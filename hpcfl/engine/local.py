@@ -31,11 +31,11 @@ def train(stack: Stack, algorithm: Algorithm, strategy: Strategy) -> Tensor:
     """Take the plan's local steps. Returns each client's mean criterion over them."""
     context, clients = stack.context, stack.clients
     steps = stack.plan.steps_of(clients)
-    schedule = context.feed.training(clients, steps, context.client, context.seed, stack.round)
-    step = strategy.step(stack, algorithm, schedule)
+    order = context.feed.training(clients, steps, context.client, context.seed, stack.round)
+    step = strategy.step(stack, algorithm, order)
     losses, active, finished = stack.put(np.zeros(len(clients))), stack, []
     with stack.keyed("steps"):
-        for batch in context.feed.batches(schedule):
+        for batch in context.feed.batches(order):
             if (count := len(batch.counts)) < len(active.clients):
                 finished.append(active.state.own_after(count))
                 active = stack.view(active.state.first(count))
@@ -43,7 +43,7 @@ def train(stack: Stack, algorithm: Algorithm, strategy: Strategy) -> Tensor:
     if finished:
         stack.state.own = joined([active.state.own_after(0), *reversed(finished)])
     stack.state.update, stack.state.summed_updates = None, step.summed_updates()
-    return losses / stack.put(schedule.counts.sum(0))
+    return losses / stack.put(order.counts.sum(0))
 
 
 def full_gradient(stack: Stack, names: list[str]) -> Vector:
@@ -51,9 +51,9 @@ def full_gradient(stack: Stack, names: list[str]) -> Vector:
     context, total, sizes = stack.context, Vector({}), stack.sizes
     # Where samples cannot affect each other, larger batches give the same sum sooner.
     separate = context.runner.obstacle is None and not context.network.batch_norms()
-    schedule = context.feed.measuring(stack.clients, context.client, 32 if separate else 1)
+    order = context.feed.measuring(stack.clients, context.client, 32 if separate else 1)
     with torch.enable_grad(), stack.keyed("measuring"):
-        for batch in context.feed.batches(schedule):
+        for batch in context.feed.batches(order):
             if (count := len(batch.counts)) < len(stack.clients):
                 stack = stack.view(stack.state.first(count))
             loss = stack.criterion(batch) * (batch.counts / sizes[:count])

@@ -33,7 +33,7 @@ def unflatten(group: str, flat: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: Vector(v) if isinstance(v, dict) else v for name, v in values.items()}
 
 
-def settle(state: State, hardware: Hardware) -> dict[str, Any]:
+def to_device(state: State, hardware: Hardware) -> dict[str, Any]:
     """A method's state as tensors on the device, with floats in the weights' type."""
 
     def place(value: Tensor | float) -> Tensor:

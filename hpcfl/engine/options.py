@@ -152,7 +152,8 @@ class EngineOptions(Options):
     threads: Annotated[Count | Auto, _OF_THE_MACHINE | Role.FREE_IN_FINETUNING] = "auto"
     """For each rank. It changes the low bits. `auto` is the rank's share of the node's cores."""
     cuda_graphs: bool = False
-    """Replay the steps of built-in algorithms as CUDA graphs. It pays with many steps a round."""
+    """Replay local steps as CUDA graphs, which pays with many steps a round. It needs a built-in
+    algorithm, criterion and task."""
 
 
 def nearest(count: float) -> int:

@@ -17,13 +17,13 @@ from hpcfl.parts.vector import Vector
 
 @dataclass(frozen=True)
 class Plan:
-    """Every rank makes the same one."""
+    """Every rank makes the same plan."""
 
     round: int
     cohort: np.ndarray
-    """Client numbers, in order. `weights` and `steps` follow it."""
-    weights: np.ndarray
-    """Normalised over the cohort."""
+    """Client numbers, in order. `client_weights` and `steps` follow it."""
+    client_weights: np.ndarray
+    """Each one's weight in the mean, normalised over the cohort."""
     steps: np.ndarray
     lr: float
     start_weights: Vector
@@ -37,7 +37,7 @@ class Plan:
         return [np.concatenate([self.cohort[:0], *stacks]) for stacks in self.stacks]
 
     def weights_of(self, clients: np.ndarray) -> np.ndarray:
-        return self.weights[np.searchsorted(self.cohort, clients)]
+        return self.client_weights[np.searchsorted(self.cohort, clients)]
 
     def steps_of(self, clients: np.ndarray) -> np.ndarray:
         return self.steps[np.searchsorted(self.cohort, clients)]
@@ -72,8 +72,8 @@ def draw_cohort(
             f"numbers from 0 to {clients - 1}, but gave {np.array2string(chosen, threshold=12)}"
         )
     if options.dropout:
-        luck = generator(seed, "dropout", population.round).random(len(cohort))
-        cohort = cohort[luck >= options.dropout]
+        draws = generator(seed, "dropout", population.round).random(len(cohort))
+        cohort = cohort[draws >= options.dropout]
     return cohort.astype(np.int64)
 
 

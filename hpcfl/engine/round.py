@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from hpcfl.engine.aggregate import choose_aggregation
-from hpcfl.engine.cohort import visit_cohort
+from hpcfl.engine.cohort_pass import visit_cohort
 from hpcfl.engine.context import Context
 from hpcfl.engine.exchange.allreduce import Flags
 from hpcfl.engine.local import train_clients
@@ -16,7 +16,7 @@ from hpcfl.engine.stack import Stack
 from hpcfl.engine.state import RunState
 from hpcfl.engine.upload import send_buffers, take_update
 from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.checks import overrides
+from hpcfl.parts.checks import redefines
 
 
 @torch.no_grad()
@@ -33,10 +33,10 @@ def run_round(context: Context, state: RunState, plan: Plan, poll: Callable[[], 
         send_buffers(stack)
 
     with state.clients.visiting(plan.placement):
-        if len(plan.cohort) and overrides(algorithm, Algorithm, "survey"):
+        if len(plan.cohort) and redefines(algorithm, Algorithm, "survey"):
             server.receive(visit_cohort(context, state, plan, algorithm.survey, "survey"))
             server.call(algorithm.after_survey)
-        received = visit_cohort(context, state, plan, train, "hooks", poll)
+        received = visit_cohort(context, state, plan, train, purpose="hooks", poll=poll)
 
     if len(plan.cohort):
         server.receive(received)

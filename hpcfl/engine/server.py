@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpcfl.engine.context import Context
 from hpcfl.engine.exchange.allreduce import Flags, Received
-from hpcfl.engine.named_tensors import settle
+from hpcfl.engine.named_tensors import to_device
 from hpcfl.engine.plan import Plan
 from hpcfl.errors import HpcflError
 from hpcfl.parts.checks import expect, shape_of
@@ -19,15 +19,15 @@ from hpcfl.parts.vector import Vector
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one round. It is the same on every rank."""
+    """What a round reports. It is the same on every rank."""
 
     counts: dict[str, int]
-    """Of clients and of bytes."""
+    """The number of clients, and the bytes up and down."""
     logged: dict[str, float]
     """`train_loss`, and whatever the algorithm has logged."""
     warnings: list[str]
     flags: Flags
-    """Those that any rank raised."""
+    """The flags that any rank raised."""
 
 
 class Server:
@@ -50,7 +50,7 @@ class Server:
     # For the engine
 
     def receive(self, received: Received) -> None:
-        vars(self.combined).update(settle(received.sent, self._context.hardware))
+        vars(self.combined).update(to_device(received.sent, self._context.hardware))
         self._sent_bytes += received.sent_bytes
         for name, (clients, values) in received.logged.items():
             self.log(name, float(np.average(values, weights=self._plan.weights_of(clients))))
@@ -60,7 +60,7 @@ class Server:
         shapes, algorithm = shape_of(self.update), self._context.parts.algorithm
         hook(self)
         expect(self.update, shapes, algorithm, hook.__name__, "a Vector like server.update")
-        settled = settle(vars(self.shared), self._context.hardware)
+        settled = to_device(vars(self.shared), self._context.hardware)
         self.shared = self._shared  # The hook may have put another namespace in its place.
         vars(self.shared).clear()
         vars(self.shared).update(settled)

@@ -19,7 +19,7 @@ def apply_update(
     for name, change in _change(update, state.moments, context.server).items():
         state.weights[name].add_(change)
     values: dict[str, Any] = received.values
-    for name, change in values.get("statistics", {}).items():
+    for name, change in values.get("buffer", {}).items():
         state.buffers[name].add_(change)
     for name, largest in values.get("counters", {}).items():
         state.buffers[name].copy_(largest)

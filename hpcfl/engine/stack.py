@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import math
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hpcfl.engine import local
 from hpcfl.engine.context import Context
@@ -21,7 +22,7 @@ from hpcfl.engine.options import nearest
 from hpcfl.engine.plan import Plan
 from hpcfl.engine.stack_state import StackState, copy_own, trainable
 from hpcfl.engine.steps import choose_strategy
-from hpcfl.errors import HpcflError
+from hpcfl.errors import HpcflError, InputError
 from hpcfl.keys import generator, key
 from hpcfl.models.seeding import seeded
 from hpcfl.parts.algorithm import Algorithm
@@ -34,10 +35,10 @@ from hpcfl.stacking.kernels.products import affine
 
 class Mode(enum.Enum):
     TRAINING = enum.auto()
-    BORROWING = enum.auto()
-    """At other weights, with the clients' own buffers and state. No call changes a buffer."""
+    AT_OTHER_WEIGHTS = enum.auto()
+    """The view shares the clients' buffers and own state, and no call changes a buffer."""
     MEASURING = enum.auto()
-    """Like that, and without dropout."""
+    """No call changes a buffer, and dropout is off."""
 
 
 class Stack:
@@ -48,12 +49,11 @@ class Stack:
         shared: SimpleNamespace,
         outbox: Outbox,
         state: StackState,
-        mode: Mode = Mode.TRAINING,
     ) -> None:
         self.context, self.plan, self.outbox, self.state = context, plan, outbox, state
-        self.round, self.lr, self.shared, self._mode = plan.round, plan.lr, shared, mode
+        self.round, self.lr, self.shared, self._mode = plan.round, plan.lr, shared, Mode.TRAINING
         self.first_loss: Tensor | None = None
-        """The first that a step works out, which is its criterion before any penalty."""
+        """The first loss that a step works out, which is its criterion before any penalty."""
 
     # What the clients hold
 
@@ -140,14 +140,20 @@ class Stack:
         return seen[-1].to(self.context.hardware.dtype)
 
     def head(self, features: Tensor) -> Tensor:
-        network = self.context.network
-        weight, *bias = (
-            self.weights.get(name, own.expand(len(features), *own.shape))
-            for own in network.head.parameters()
-            for name, tensor in network.tensors().items()
-            if tensor is own
+        network, head = self.context.network, self.context.network.head
+        if type(head).forward is not nn.Linear.forward or not network.name_of(head.weight):
+            raise InputError(
+                f"{type(self.context.parts.algorithm).__name__} applies the head by itself, which "
+                "needs a plain Linear layer; remove its weight norm or its own forward"
+            )
+
+        def stacked(own: Tensor) -> Tensor:
+            frozen = own.expand(len(features), *own.shape)
+            return self.weights.get(network.name_of(own) or "", frozen)
+
+        return affine(
+            features, stacked(head.weight), None if head.bias is None else stacked(head.bias)
         )
-        return affine(features, weight, bias[0] if bias else None)
 
     def criterion(self, batch: Batch, outputs: Tensor | None = None) -> Tensor:
         criterion, task = self.context.parts.criterion, self.context.parts.task
@@ -185,8 +191,8 @@ class Stack:
             rows = tensor[:1] if tensor.stride(0) == 0 else tensor  # One will do for all.
             return self._for_each(rows.detach().clone()).requires_grad_()
 
-        state = replace(self.state, weights=self._completed(weights.map(own_copy)))
-        return self.view(state, Mode.BORROWING)
+        state = replace(self.state, weights=self._completed(weights.map(own_copy)), update=None)
+        return self.view(state, Mode.AT_OTHER_WEIGHTS)
 
     def draw(self, share: float) -> Stack | None:
         cohort = self.plan.cohort
@@ -222,12 +228,16 @@ class Stack:
             raise HpcflError(f"the metric {name!r} is logged already; give yours another name")
         algorithm, meaning = self.context.parts.algorithm, "one number for each client, a tensor"
         expect(value, (len(self.clients),), algorithm, f"log({name!r})", meaning)
-        self.outbox.log(name, value, self.clients)
+        if self._mode is not Mode.MEASURING:  # There a criterion runs, and no step is taken.
+            self.outbox.log(name, value, self.clients)
 
     # For the engine
 
     def view(self, state: StackState, mode: Mode | None = None) -> Stack:
-        return Stack(self.context, self.plan, self.shared, self.outbox, state, mode or self._mode)
+        """This stack on another record. Any attribute that a method has set on it comes along."""
+        view = copy.copy(self)
+        view.state, view._mode, view.first_loss = state, mode or self._mode, None
+        return view
 
     def forward(
         self,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpcfl.engine.exchange.client_states import ClientStates
 from hpcfl.engine.hardware import Hardware
-from hpcfl.engine.named_tensors import flatten, settle, unflatten
+from hpcfl.engine.named_tensors import flatten, to_device, unflatten
 from hpcfl.parts.vector import Vector, copied
 
 
@@ -21,15 +21,15 @@ class RunState:
     weights: Vector
     buffers: Vector
     shared: SimpleNamespace
-    """The algorithm's."""
+    """The algorithm's shared state."""
     clients: ClientStates
     last_logged: dict[str, np.ndarray]
     """For each name that the sampler remembers, every client's last value, or NaN."""
     sampler: dict[str, np.ndarray] = field(default_factory=dict)
     moments: dict[str, Vector] = field(default_factory=dict)
-    """The server optimiser's."""
+    """The server optimiser's state."""
     round: int = 0
-    """The last one that has ended."""
+    """The last round that has ended."""
 
     def model(self) -> dict[str, Tensor]:
         """The global parameters and buffers, without the client axis."""
@@ -58,5 +58,5 @@ class RunState:
             model.get(name, Vector({})).map(lambda tensor: copied(tensor.to(hardware.device)))
             for name in ("weights", "buffers")
         )
-        self.shared = SimpleNamespace(**settle(unflatten("shared", tensors), hardware))
-        self.moments = settle(unflatten("moments", tensors), hardware)
+        self.shared = SimpleNamespace(**to_device(unflatten("shared", tensors), hardware))
+        self.moments = to_device(unflatten("moments", tensors), hardware)

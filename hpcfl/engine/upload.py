@@ -31,6 +31,6 @@ def send_buffers(stack: Stack) -> None:
         if end.is_floating_point()
     }
     if changes:
-        stack.outbox.mean("statistics", Vector(changes), stack.clients, double=True)
+        stack.outbox.mean("buffer", Vector(changes), stack.clients, double=True)
     if counters := ends.only(name for name in ends if name not in changes):
         stack.outbox.maximum("counters", counters, stack.clients)

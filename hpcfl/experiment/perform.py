@@ -15,13 +15,13 @@ from hpcfl.config.overrides import data_tables
 from hpcfl.config.request import Request
 from hpcfl.engine.hardware import Hardware, occupy, resolve
 from hpcfl.errors import STOPPED, DivergedError, HpcflError, StoppedError, explain, print_error
-from hpcfl.experiment.progress import Display
-from hpcfl.experiment.sameness import (
+from hpcfl.experiment.compatibility import (
     require_one_name,
     require_same_data,
     require_same_pretraining,
     require_same_run,
 )
+from hpcfl.experiment.progress import Display
 from hpcfl.experiment.setup import Prepared, set_up
 from hpcfl.files import file_digest
 from hpcfl.models.pretrained import fetch
@@ -66,7 +66,7 @@ def rehearse(assembly: Assembly, stores: Mapping[str, Path]) -> None:
     world, config = World(), assembly.config
     engine = config.engine.model_copy(update={"device": "cpu", "threads": 1})
     init = fetch(config.model.init) if config.model.init else None
-    with occupy(engine, world) as hardware, importing_from(assembly.code_folders):
+    with occupy(engine, world) as hardware, importing_from(assembly.scope):
         try:
             set_up(assembly, stores, init, None, hardware, world, Clock(), Display(False))
         except Exception as cause:
@@ -93,7 +93,7 @@ class Experiment:
 
         engine = world.first(lambda: resolve(assembly.config.engine, world))
         assembly = assembly.with_engine(**dict(engine))
-        with occupy(engine, world) as hardware, importing_from(assembly.code_folders):
+        with occupy(engine, world) as hardware, importing_from(assembly.scope):
             prepared = set_up(
                 assembly, stores, init, parent, hardware, world, self._clock, self._display
             )

@@ -1,20 +1,23 @@
 """The rounds of one run, with their evaluation, early stopping and checkpoints."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hpcfl.config.schema import Config
 from hpcfl.data.store import Store
 from hpcfl.engine.context import Context
 from hpcfl.engine.exchange.allreduce import Flags
 from hpcfl.engine.gradient_statistics import gradient_statistics
+from hpcfl.engine.local import TRAIN_LOSS
 from hpcfl.engine.plan import plan_round
 from hpcfl.engine.round import run_round
 from hpcfl.engine.state import RunState
 from hpcfl.errors import DivergedError, HpcflError, InputError, StoppedError
+from hpcfl.experiment.divergence import Divergence
 from hpcfl.experiment.early_stopping import EarlyStopping
 from hpcfl.experiment.finetuning import Target
 from hpcfl.experiment.progress import Display
@@ -31,14 +34,20 @@ from hpcfl.signals import StopSignals
 
 class Pretraining:
     def __init__(
-        self, config: Config, context: Context, state: RunState, source: Store, display: Display
+        self,
+        config: Config,
+        context: Context,
+        state: RunState,
+        source: Store,
+        initial_weights: Mapping[str, Tensor],
+        display: Display,
     ) -> None:
         self._config, self._context, self._state, self._display = config, context, state, display
         self._world, self._clock = context.world, context.clock
         self._scorer, self._board = Scorer(context, source), Board(config.tensorboard.enabled)
         self._early = EarlyStopping(config.evaluate.patience, context.parts.task.better)
+        self._divergence = Divergence(context, initial_weights)
         self.warnings: list[str] = []
-        """Each one so far, once."""
         if config.evaluate.patience:
             self._check_early_stopping()
         if context.model_is_personal:
@@ -117,6 +126,8 @@ class Pretraining:
         seconds = time.perf_counter() - began - (clock.seconds["evaluation"] - evaluating)
         for text in outcome.warnings:
             self._warn(text, f"round {number}: ")
+        if TRAIN_LOSS in outcome.logged:
+            self._divergence.check(number, [outcome.logged[TRAIN_LOSS]], state.model())
 
         with clock.section("evaluation"):
             if scores:
@@ -174,13 +185,10 @@ class Pretraining:
             self._display.say(
                 f"handing over the weights of round {early.round}, the best on validation"
             )
+        model = early.model or state.model()
         with self._clock.section("evaluation"):
-            scores = self._scorer.score(early.model or state.model(), state.clients)
-        if not scores.finite:
-            raise DivergedError(
-                f"diverged by round {state.round}: the model's loss on held-out data is not "
-                "finite. Lower server.lr or client.lr, or scale the data"
-            )
+            scores = self._scorer.score(model, state.clients)
+        self._divergence.check(state.round, scores.losses, model)
         return scores.for_result()
 
     def _save(self, folder: RunFolder) -> None:

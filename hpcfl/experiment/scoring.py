@@ -15,7 +15,7 @@ from hpcfl.engine.exchange.client_states import ClientStates
 from hpcfl.engine.feed import Feed
 from hpcfl.engine.named_tensors import unflatten
 from hpcfl.errors import InputError
-from hpcfl.parts.checks import expect, overrides
+from hpcfl.parts.checks import expect, redefines
 from hpcfl.parts.criteria import Criterion, SharedPrior
 from hpcfl.runs.metrics import CLIENT_SUMMARIES
 from hpcfl.runs.result import Score
@@ -27,8 +27,8 @@ class SourceScores:
     """The task's metrics on `test` and on `validation`."""
     clients: dict[str, float] = field(default_factory=dict)
     """The main metric over the clients, as `accuracy_mean` and so on."""
-    finite: bool = True
-    """Whether every loss is."""
+    losses: list[float] = field(default_factory=list)
+    """The mean loss of each split, and that of the clients' own models."""
 
     def for_row(self) -> dict[str, float]:
         groups = self.splits | {"client": self.clients}
@@ -51,7 +51,7 @@ class Scorer:
             if name != "train"
         }
         self.splits = [name for name in ("validation", "test") if name in self._feeds]
-        shifts = overrides(context.parts.criterion, Criterion, "global_bias")
+        shifts = redefines(context.parts.criterion, Criterion, "global_bias")
         self._bias = _global_bias(context) if shifts else {}
 
     def names(self) -> set[str]:
@@ -77,13 +77,13 @@ class Scorer:
         self.load(model)
         for split in self.splits:
             scores.splits[split] = evaluate(network, task, self._feeds[split], world)
-            scores.finite &= math.isfinite(scores.splits[split]["loss"])
+            scores.losses.append(scores.splits[split]["loss"])
         if feed := self._feeds.get("client_test"):
             everyone = np.arange(len(feed.split.sizes))
             here, personal = everyone[clients.is_home(everyone)], self._personal_in(clients)
             values, losses = evaluate_clients(network, task, feed, world, here, personal)
             scores.clients = _over_clients(values, *next(iter(task.better.items())))
-            scores.finite &= bool(np.isfinite(losses).all())
+            scores.losses.append(float(losses.mean()))
             self.load(model)
         return scores
 
@@ -110,7 +110,8 @@ def _global_bias(context: Context) -> dict[str, Tensor]:
     """What the criterion adds to the head's bias, by the name of that."""
     network, split, criterion = context.network, context.feed.split, context.parts.criterion
     bias = network.head.bias if network.ends_with_head else None
-    if bias is None or not bias.requires_grad or not context.parts.task.categorical:
+    name = None if bias is None or not bias.requires_grad else network.name_of(bias)
+    if bias is None or name is None or not context.parts.task.categorical:
         option = "share_prior" if isinstance(criterion, SharedPrior) else "criterion"
         raise InputError(
             f"loss.{option}: the prior of the classes goes into the head's bias; use a task with "
@@ -120,4 +121,4 @@ def _global_bias(context: Context) -> dict[str, Tensor]:
     prior = np.bincount(split.take("y", np.arange(len(split))), shares, network.outputs)
     added = torch.as_tensor(criterion.global_bias(prior))
     expect(added, prior.shape, criterion, "global_bias", "one number for each class, an array")
-    return {network.names_in(network.head)[1]: added.to(bias)}
+    return {name: added.to(bias)}

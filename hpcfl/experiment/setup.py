@@ -30,7 +30,7 @@ from hpcfl.models.network import Network
 from hpcfl.models.pretrained import initialise
 from hpcfl.mpi.world import World
 from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.checks import overrides
+from hpcfl.parts.checks import redefines
 from hpcfl.runs.run import Run
 from hpcfl.stacking.call import Runner
 from hpcfl.stacking.runner import StackedRunner, make_runner
@@ -74,7 +74,7 @@ def set_up(
         _announce(config, context, display)
         if config.engine.stack_size == "auto":
             config = assembly.with_engine(stack_size=context.stack_size).config
-        pretraining = Pretraining(config, context, state, source, display)
+        pretraining = Pretraining(config, context, state, source, initial_weights, display)
     network.module.to(hardware.device)
     task = assembly.parts.task
     targets = [
@@ -142,7 +142,7 @@ def _stack_size(
     values = sum(p.numel() for p in network.module.parameters() if p.requires_grad)
     samples = int(batch_sizes(train.sizes, config.client).max())
     values += samples * (math.prod(network.inputs.shape) + runner.activations)
-    if overrides(assembly.parts.algorithm, Algorithm, "loss"):
+    if redefines(assembly.parts.algorithm, Algorithm, "loss"):
         values *= 3  # A penalty on the gradient keeps the backward pass in memory too.
     equal = bool(config.client.steps) or train.sizes.max() <= 1.25 * train.sizes.mean()
     cohort = config.server.cohort_size(len(train.sizes))

@@ -60,6 +60,10 @@ class Network:
         """Every parameter and buffer. One that is tied to another appears once."""
         return dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
 
+    def name_of(self, tensor: Tensor) -> str | None:
+        """None unless it is a parameter or a buffer, as a weight under a weight norm is not."""
+        return next((name for name, own in self.tensors().items() if own is tensor), None)
+
     def names_in(self, *layers: nn.Module) -> tuple[str, ...]:
         """The names of the parameters and buffers of some layers."""
         own = {id(t) for layer in layers for t in (*layer.parameters(), *layer.buffers())}

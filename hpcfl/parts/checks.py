@@ -10,7 +10,7 @@ from hpcfl.parts.tasks import Samples, Task
 from hpcfl.parts.vector import Vector
 
 
-def overrides(part: object, base: type, *methods: str) -> bool:
+def redefines(part: object, base: type, *methods: str) -> bool:
     return any(getattr(type(part), name) is not getattr(base, name) for name in methods)
 
 

@@ -16,7 +16,7 @@ from hpcfl.parts.views import Setup, Stack
 
 @dataclass(frozen=True)
 class Criterion:
-    """The task's loss, as it is. Subclass as a frozen dataclass whose fields are the options."""
+    """Leaves the outputs as they are. Subclass as a frozen dataclass whose fields are options."""
 
     def check(self, setup: Setup) -> None:
         """Raise `InputError` if the criterion would be wrong in this set-up."""

@@ -9,7 +9,7 @@ from hpcfl.errors import InputError
 from hpcfl.options import Role, suggest
 from hpcfl.report.records import is_number
 from hpcfl.report.settings import METHOD, Labels, Setting, group
-from hpcfl.report.statistics import Yardstick, choose, find_yardstick, tunes_finetuning
+from hpcfl.report.statistics import SelectionMetric, choose, find_selection_metric, tunes_finetuning
 
 Place = tuple[tuple[str, Any], ...]
 """A row or a column: the options that make it, with their values."""
@@ -18,7 +18,7 @@ Place = tuple[tuple[str, Any], ...]
 @dataclass(frozen=True)
 class Cell:
     candidates: list[Setting]
-    yardstick: Yardstick | None
+    selector: SelectionMetric | None
     """What chose between the candidates, if there was a choice."""
     chosen: Setting
 
@@ -87,8 +87,8 @@ class Layout:
         return tuple((k, setting.choices[k]) for k in self.column_keys if k in setting.choices)
 
     def settle(self, candidates: list[Setting]) -> Cell:
-        yardstick = find_yardstick(candidates, self._metric) if len(candidates) > 1 else None
-        return Cell(candidates, yardstick, choose(candidates, yardstick))
+        selector = find_selection_metric(candidates, self._metric) if len(candidates) > 1 else None
+        return Cell(candidates, selector, choose(candidates, selector))
 
     def row_label(self, row: Place) -> str:
         is_variant = any(set(row) <= set(variant) for variant in self._variants)
@@ -182,7 +182,7 @@ class Layout:
         return any(
             len(members) > 1
             and any(setting.finished for setting in members)
-            and find_yardstick(members, self._metric) is None
+            and find_selection_metric(members, self._metric) is None
             for members in self._members().values()
         )
 

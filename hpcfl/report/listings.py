@@ -8,7 +8,7 @@ from hpcfl.report.records import Record
 from hpcfl.report.results import NOTHING, VARIANT, Numbers, summary_fields
 from hpcfl.report.settings import Labels, Setting, group
 from hpcfl.report.statistics import summarise
-from hpcfl.report.table import Entry, Table
+from hpcfl.report.table import Table, TableEntry
 
 _LONGEST_REMARK = 400
 
@@ -18,23 +18,23 @@ def settings_table(layout: Layout, measure: Measure | None, chosen_only: bool) -
     records, lines = [], []
     for (row, column), cell in layout.cells.items():
         validations = {
-            setting: summarise(cell.yardstick.scores(setting).values()) if cell.yardstick else None
+            setting: summarise(cell.selector.scores(setting).values()) if cell.selector else None
             for setting in cell.candidates
         }
         for setting in [cell.chosen] if chosen_only else cell.candidates:
             hidden = _unshown(setting, {key for key, _ in (*row, *column)})
             if chosen_only and not hidden:
                 continue
-            chosen = cell.yardstick is not None and setting is cell.chosen
-            line = [Entry(layout.row_label(row))]
+            chosen = cell.selector is not None and setting is cell.chosen
+            line = [TableEntry(layout.row_label(row))]
             if layout.column_keys:
-                line.append(Entry(layout.labels.of(column)))
+                line.append(TableEntry(layout.labels.of(column)))
             words = layout.labels.of(hidden) or NOTHING.text
             mark = f"best of {len(cell.candidates)}" if chosen else ""
-            line.append(Entry(words, mark, chosen and not chosen_only))
+            line.append(TableEntry(words, mark, chosen and not chosen_only))
             validation = validations[setting]
             if layout.tuned:
-                unit = cell.yardstick.unit if cell.yardstick else ""
+                unit = cell.selector.unit if cell.selector else ""
                 numbers = Numbers(unit, [s.mean for s in validations.values() if s])
                 line.append(numbers.score(validation, setting))
             test = summarise(measure.scores(setting).values()) if measure else None
@@ -44,7 +44,7 @@ def settings_table(layout: Layout, measure: Measure | None, chosen_only: bool) -
             records.append(
                 {"method": line[0].text}
                 | {key: setting.options.get(key) for key in layout.keys}
-                | {"chosen": setting is cell.chosen, "chosen_on": str(cell.yardstick or "")}
+                | {"chosen": setting is cell.chosen, "chosen_on": str(cell.selector or "")}
                 | summary_fields(validation, "validation_")
                 | summary_fields(test)
             )
@@ -77,8 +77,8 @@ def runs_table(
         )
         options = labels.of(pair for pair in chosen.items() if pair[1] is not None)
         how_far = f"{rounds} round{'s' * (rounds != 1)}" if rounds else ""
-        line = [Entry(record.name), Entry(options), Entry(record.status, how_far)]
-        lines.append([*line, Entry(_clipped(record.error))])
+        line = [TableEntry(record.name), TableEntry(options), TableEntry(record.status, how_far)]
+        lines.append([*line, TableEntry(_clipped(record.error))])
     width = 4 if any(record.error for record in records) else 3
     header = ["Run", "Options", "Status", "Reason"][:width]
     return Table(title, rows, [], header, [[line[:width] for line in lines]], True)
@@ -89,7 +89,7 @@ def warnings_table(records: Sequence[Record]) -> Table | None:
     lines = []
     for text, pairs in group(given, lambda pair: pair[0]).items():
         more = f"and {len(pairs) - 1} more" if len(pairs) > 1 else ""
-        lines.append([Entry(pairs[0][1], more), Entry(_clipped(text))])
+        lines.append([TableEntry(pairs[0][1], more), TableEntry(_clipped(text))])
     rows = [{"run": name, "warning": text} for text, name in given]
     return Table("Warnings", rows, [], ["Run", "Warning"], [lines], True) if given else None
 

@@ -10,14 +10,14 @@ from hpcfl.report.layout import Cell, Layout, Place
 from hpcfl.report.measures import Measure
 from hpcfl.report.settings import Setting, count_statuses
 from hpcfl.report.statistics import Summary, paired, summarise
-from hpcfl.report.table import Entry, Table
+from hpcfl.report.table import Table, TableEntry
 from hpcfl.runs.metrics import scale_of
 
 VARIANT = (
     'FedGTST with guide = "standard", marked (variant), is a variant made for hpcfl. '
     "It is not the rule of the FedGTST paper."
 )
-NOTHING = Entry("\N{EN DASH}")
+NOTHING = TableEntry("\N{EN DASH}")
 _MINUS = "\N{MINUS SIGN}"
 _FLOOR = "untrained features"
 
@@ -42,20 +42,20 @@ class Numbers:
         spread = "" if summary.std is None else f" ± {self.one(summary.std)}"
         return self.one(summary.mean) + spread
 
-    def difference(self, summary: Summary | None) -> Entry:
+    def difference(self, summary: Summary | None) -> TableEntry:
         if summary is None:
             return NOTHING
         ends = ", ".join(self.one(end, "+") for end in summary.interval or ())
-        return Entry(self.one(summary.mean, "+") + (ends and f" [{ends}]"), str(summary.seeds))
+        return TableEntry(self.one(summary.mean, "+") + (ends and f" [{ends}]"), str(summary.seeds))
 
-    def score(self, summary: Summary | None, setting: Setting, best: bool = False) -> Entry:
+    def score(self, summary: Summary | None, setting: Setting, best: bool = False) -> TableEntry:
         """With the count of the setting's runs that are not in the mean."""
         absent = [count_statuses(r for r in setting.records if not r.finished)]
         if summary is None:
-            return Entry(NOTHING.text, absent[0])
+            return TableEntry(NOTHING.text, absent[0])
         if unscored := len(setting.finished) - summary.seeds:
             absent.append(f"{unscored} without a score")
-        return Entry(
+        return TableEntry(
             self.mean(summary), "; ".join(filter(None, [str(summary.seeds), *absent])), best
         )
 
@@ -79,7 +79,7 @@ def results_table(layout: Layout, measure: Measure, baseline: Place) -> Table:
     columns, label = [column for column in layout.columns if column in told], layout.row_label
     best = {column: _best(layout, means, column, measure.higher) for column in columns}
 
-    def entry(row: Place, column: Place) -> Entry:
+    def entry(row: Place, column: Place) -> TableEntry:
         if (row, column) not in layout.cells:
             return NOTHING
         summary = means[row, column]
@@ -87,12 +87,12 @@ def results_table(layout: Layout, measure: Measure, baseline: Place) -> Table:
         return numbers.score(summary, layout.cells[row, column].chosen, is_best)
 
     header = ["Method", *(layout.labels.of(column) or "Mean ± s.d. (seeds)" for column in columns)]
-    methods = [[Entry(label(row)), *(entry(row, c) for c in columns)] for row in layout.rows]
+    methods = [[TableEntry(label(row)), *(entry(row, c) for c in columns)] for row in layout.rows]
     untrained = [
         [
-            Entry(name),
+            TableEntry(name),
             *(
-                Entry(numbers.mean(s), str(s.seeds)) if s else NOTHING
+                TableEntry(numbers.mean(s), str(s.seeds)) if s else NOTHING
                 for s in map(found.get, columns)
             ),
         ]
@@ -109,7 +109,7 @@ def results_table(layout: Layout, measure: Measure, baseline: Place) -> Table:
     elif compares:
         differences = [
             [
-                Entry(f"Δ {label(row)}"),
+                TableEntry(f"Δ {label(row)}"),
                 *(numbers.difference(gains.get((row, column))) for column in columns),
             ]
             for row in layout.rows
@@ -164,7 +164,7 @@ def _record(
         **{key: cell.chosen.options.get(key) for key in layout.keys},
         **summary_fields(summary),
         "left_out": count_statuses(r for r in cell.chosen.records if not r.finished),
-        "chosen_on": str(cell.yardstick or ""),
+        "chosen_on": str(cell.selector or ""),
         "baseline": baseline,
         "difference": gain and gain.mean,
         "difference_low": low,
@@ -195,9 +195,9 @@ def _floors(layout: Layout, measure: Measure) -> dict[str, dict[Place, Summary]]
 
 def _caveats(layout: Layout) -> list[str]:
     notes = []
-    if yardsticks := dict.fromkeys(str(c.yardstick) for c in layout.cells.values() if c.yardstick):
-        notes.append(f"Tuned on {' or '.join(yardsticks)}: {', '.join(layout.tuned)}.")
-        contested = (s for cell in layout.cells.values() if cell.yardstick for s in cell.candidates)
+    if selectors := dict.fromkeys(str(c.selector) for c in layout.cells.values() if c.selector):
+        notes.append(f"Tuned on {' or '.join(selectors)}: {', '.join(layout.tuned)}.")
+        contested = (s for cell in layout.cells.values() if cell.selector for s in cell.candidates)
         if any(r.status not in ("finished", "diverged") for s in contested for r in s.records):
             notes.append("Some runs of the tuning have not finished, so the choice may change.")
     if any(setting.is_variant for setting in layout.settings):

@@ -19,7 +19,7 @@ from hpcfl.runs.result import Score
 
 METHOD = ("arm", "algorithm.name")
 
-Options = dict[str, Any]
+FlatOptions = dict[str, Any]
 """By dotted key. Every value is hashable."""
 
 
@@ -27,8 +27,8 @@ Options = dict[str, Any]
 class Setting:
     """Runs that differ in their seed alone."""
 
-    options: Options
-    choices: Options
+    options: FlatOptions
+    choices: FlatOptions
     """The options that differ between the report's runs. None stands for unset."""
     records: list[Record]
 
@@ -72,9 +72,9 @@ def find_settings(records: Sequence[Record]) -> list[Setting]:
     ]
 
 
-def _options(record: Record) -> Options:
+def _options(record: Record) -> FlatOptions:
     swept = {key for key, value in record.asked.items() if value not in (None, "auto")}
-    options: Options = {"arm": record.arm} if record.arm else {}
+    options: FlatOptions = {"arm": record.arm} if record.arm else {}
     for key, value in leaves(record.config):
         passed_over = Role.IGNORED if key in swept else Role.IGNORED | Role.INCIDENTAL
         if key != "seed" and not passed_over & roles(key):
@@ -96,7 +96,7 @@ def _spelt(value: Any) -> str:
     return " + ".join(parts) or "none"
 
 
-def _settle_partition_seeds(options: Mapping[Record, Options]) -> None:
+def _settle_partition_seeds(options: Mapping[Record, FlatOptions]) -> None:
     """partition.seed is no choice where it only follows the seed."""
     key = "partition.seed"
     if len({table.get(key) for table in options.values()}) == 1:
@@ -110,7 +110,7 @@ def _settle_partition_seeds(options: Mapping[Record, Options]) -> None:
                 options[record][key] = "auto"
 
 
-def _add_contents(options: Mapping[Record, Options]) -> None:
+def _add_contents(options: Mapping[Record, FlatOptions]) -> None:
     """Where one name has stood for different code or data, its hash becomes an option."""
     found = [
         (record, *content) for record in options for content in _contents(record, options[record])
@@ -121,7 +121,7 @@ def _add_contents(options: Mapping[Record, Options]) -> None:
                 options[record][key] = digest[:8]
 
 
-def _contents(record: Record, table: Options) -> Iterator[tuple[str, Hashable, str]]:
+def _contents(record: Record, table: FlatOptions) -> Iterator[tuple[str, Hashable, str]]:
     """(key, all else that its hash depends on, hash)"""
     for name, digest in record.facts.get("code", {}).items():
         yield f"code.{PurePath(name).name}", name, digest
@@ -136,13 +136,13 @@ def _contents(record: Record, table: Options) -> Iterator[tuple[str, Hashable, s
         yield f"{place}.content", frozenset(inputs.items()), digest
 
 
-def _all_but(table: Options, key: str) -> frozenset[tuple[str, Any]]:
+def _all_but(table: FlatOptions, key: str) -> frozenset[tuple[str, Any]]:
     return frozenset(item for item in table.items() if item[0] != key)
 
 
-def _choices(tables: Sequence[Options]) -> list[Options]:
+def _choices(tables: Sequence[FlatOptions]) -> list[FlatOptions]:
     """A part's own option varies only if it does so among the runs of that part."""
-    choices: list[Options] = [{} for _ in tables]
+    choices: list[FlatOptions] = [{} for _ in tables]
     for key in dict.fromkeys([*METHOD, *(key for table in tables for key in table)]):
         place = part_table_of(key)
         owner = f"{place}.name" if place and key != f"{place}.name" else ""

@@ -44,7 +44,7 @@ def paired(scores: Mapping[int, float], baseline: Mapping[int, float]) -> Summar
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class SelectionMetric:
     """A validation score in result.json."""
 
     domain: str
@@ -60,7 +60,9 @@ class Yardstick:
         return f"{self.target or self.domain} validation {self.metric.replace('_', ' ')}"
 
 
-def find_yardstick(candidates: Sequence[Setting], metric: str | None) -> Yardstick | None:
+def find_selection_metric(
+    candidates: Sequence[Setting], metric: str | None
+) -> SelectionMetric | None:
     """The target's validation score if every candidate has one, and otherwise the source's."""
     done = [setting for setting in candidates if setting.finished]
     if not done:
@@ -76,28 +78,28 @@ def find_yardstick(candidates: Sequence[Setting], metric: str | None) -> Yardsti
     if len(finetunings) == 1:  # The source's score says nothing about fine-tuning.
         places.append(("source", None))
     unit = unit_of(metric, result.units)
-    yardsticks = (Yardstick(domain, metric, higher, unit, name) for domain, name in places)
-    return next((c for c in yardsticks if all(c.scores(setting) for setting in done)), None)
+    selectors = (SelectionMetric(domain, metric, higher, unit, name) for domain, name in places)
+    return next((c for c in selectors if all(c.scores(setting) for setting in done)), None)
 
 
 def tunes_finetuning(key: str) -> bool:
     return Role.TUNED | Role.AFTER_PRETRAINING in roles(key)
 
 
-def choose(candidates: Sequence[Setting], yardstick: Yardstick | None) -> Setting:
+def choose(candidates: Sequence[Setting], selector: SelectionMetric | None) -> Setting:
     """The best mean validation score over the seeds that all have finished. The first wins a tie.
 
     A setting that diverged in some seed is judged by its lucky ones, so it comes last.
     """
     done = [setting for setting in candidates if setting.finished]
-    if yardstick is None or not done:
+    if selector is None or not done:
         return (done or candidates)[0]
     stable = [s for s in done if all(record.status != "diverged" for record in s.records)] or done
-    scores = {setting: yardstick.scores(setting) for setting in stable}
+    scores = {setting: selector.scores(setting) for setting in stable}
     shared = set.intersection(*map(set, scores.values()))
 
     def merit(setting: Setting) -> float:
         mean = statistics.fmean(scores[setting][seed] for seed in shared or scores[setting])
-        return mean if yardstick.higher else -mean
+        return mean if selector.higher else -mean
 
     return max(stable, key=merit)

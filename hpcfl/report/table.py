@@ -18,7 +18,7 @@ _LATEX_WIDTH = 112
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableEntry:
     """What stands in one place of a table."""
 
     text: str
@@ -31,7 +31,7 @@ class Entry:
         return f" ({self.aside})" if self.aside else ""
 
 
-Blocks = list[list[list[Entry]]]
+Blocks = list[list[list[TableEntry]]]
 """Groups of rows, with a rule between them."""
 
 
@@ -62,7 +62,7 @@ class Table:
         return text.getvalue()
 
     def markdown(self) -> str:
-        def entry(e: Entry) -> str:
+        def entry(e: TableEntry) -> str:
             return ("**{}**" if e.best else "{}").format(for_markdown(e.text)) + for_markdown(
                 e.tail
             )
@@ -151,7 +151,7 @@ def show(table: Table, console: Console, most_rows: int | None = None) -> None:
         console.print()
 
 
-def _latex_row(row: list[Entry]) -> str:
+def _latex_row(row: list[TableEntry]) -> str:
     cells = (
         (rf"\textbf{{{for_latex(e.text)}}}" if e.best else for_latex(e.text))
         + (rf" {{\scriptsize ({for_latex(e.aside)})}}" if e.aside else "")
@@ -160,7 +160,7 @@ def _latex_row(row: list[Entry]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _styled(entry: Entry) -> Text:
+def _styled(entry: TableEntry) -> Text:
     return Text.assemble(
         (printable(entry.text), "bold" if entry.best else ""), (printable(entry.tail), "dim")
     )

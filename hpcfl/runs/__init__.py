@@ -1,1 +1,1 @@
-"""The files of run folders and sweep folders. No other package reads or writes them."""
+"""The files of run folders and sweep folders. Other packages write only logs into them."""

@@ -1,5 +1,7 @@
 """The user's code that a run depends on: a hash of all of it, and a copy of each file."""
 
+import hashlib
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from hpcfl.config.user_code import named_files
 from hpcfl.errors import InputError
 from hpcfl.files import file_digest, write_whole
+from hpcfl.runs.ledger import CODE
 from hpcfl.runs.run import Run
 
 
@@ -21,6 +24,17 @@ def keep_copies(run: Run, code: Mapping[str, str], sources: Mapping[str, Path]) 
         if name.endswith(".py") and not (copy := _copy_of(run, name, digest)).exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             write_whole(copy, sources.get(name, Path(name)).read_bytes())
+
+
+def keep_for_sweep(sweep: Path, contents: Mapping[str, bytes]) -> Path:
+    """Write the files of one of the user's folders, by relative path. Returns their new folder."""
+    digest = hashlib.sha256(pickle.dumps(sorted(contents.items()))).hexdigest()
+    copy = sweep / CODE / digest[:12]
+    for name, content in contents.items():
+        if not (copy / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            write_whole(copy / name, content)
+    return copy
 
 
 def kept_copies(run: Run) -> dict[str, Path]:

@@ -33,9 +33,10 @@ def check_stacking(network: Network, stack: Callable[[Network], Runner]) -> None
             pair = copied(torch.stack([value, value * 1.1 + 1e-3]))
             value.data = pair[0]  # That frees the copy's own weights.
             weights[name] = pair.requires_grad_()
-    # One mode with padding and one without, since layers have code for each.
-    _compare(network, stacked, plain, weights, counts=(4, 3), training=True)
-    _compare(network, stacked, plain, weights, counts=(3, 3), training=False)
+    # Only BatchNorm has other code for a batch without padding.
+    for counts in [(4, 3), (3, 3)] if network.batch_norms() else [(4, 3)]:
+        for training in (True, False):
+            _compare(network, stacked, plain, weights, counts, training)
 
 
 def _compare(

@@ -25,18 +25,22 @@ def set_mode(network: Network, training: bool) -> None:
 @contextmanager
 def one_value_rule(network: Network) -> Iterator[None]:
     """With one value a channel, BatchNorm uses its running statistics and leaves them alone."""
+    paused: list[nn.Module] = []
 
-    def before(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
-        layer.training = given[0].numel() > given[0].shape[1]
+    def pause(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        if layer.training and given[0].numel() <= given[0].shape[1]:
+            layer.training = False
+            paused.append(layer)
 
-    norms = [layer for layer in network.batch_norms() if layer.training]
-    hooks = [layer.register_forward_pre_hook(before) for layer in norms]
-    try:
+    def resume(*_: Any) -> None:
+        while paused:
+            paused.pop().training = True
+
+    with ExitStack() as hooks:
+        for layer in network.batch_norms():
+            hooks.enter_context(layer.register_forward_pre_hook(pause))
+            hooks.enter_context(layer.register_forward_hook(resume, always_call=True))
         yield
-    finally:
-        for layer, hook in zip(norms, hooks, strict=True):
-            hook.remove()
-            layer.training = True
 
 
 class PlainRunner:
@@ -62,8 +66,9 @@ class PlainRunner:
     def __call__(self, x: Tensor, call: Call) -> Tensor:
         network = self._network
         tensors = {name: row_major(tensor[0]) for name, tensor in call.tensors.items()}
-        # Copies, so that a buffer is kept whether the module changes it in place or replaces it.
-        tensors.update({name: tensors[name].clone() for name in self._buffers})
+        # A module may change or replace its buffers and even its weights. Only training keeps that.
+        private = self._buffers if call.updates_buffers else list(tensors)
+        tensors.update({name: tensors[name].clone() for name in private})
         for name, hook in self._gradient_hooks:
             if name in tensors and tensors[name].requires_grad:
                 tensors[name].register_hook(hook)
@@ -79,9 +84,9 @@ class PlainRunner:
             # A copy, since a module may change its input, and a step may use the batch again.
             output = network.module(row_major(x[0]).clone())
         if call.updates_buffers:
-            with torch.no_grad():
-                for name in self._buffers:
-                    call.tensors[name][0] = tensors[name]
+            for name, tensor in tensors.items():
+                if tensor.data_ptr() != (kept := call.tensors[name].data[0]).data_ptr():
+                    kept.copy_(tensor.detach())
         if call.features is not None:
             call.features.extend(features[None] for features in seen)
         return output[None]

@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from hpcfl.stacking.operations import NotStackable
 
+_FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "device", "is_cuda", "dtype")
+"""What training does not change about a tensor."""
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -27,9 +32,12 @@ def trace(root: nn.Sequential) -> fx.Graph:
             raise NotStackable(f"the layer {name} has had its forward replaced")
     before, counters = _random_states(), _own_state(root)
     try:
-        graph = _Tracer().trace(root)
+        with _Touches(root) as touches:
+            graph = _Tracer().trace(root)
     except Exception as error:
         raise NotStackable(f"forward cannot be traced ({str(error)[:120]})") from None
+    if touches.first:
+        raise NotStackable(f"forward reads or changes {touches.first} outside its layer")
     if _random_states() != before:
         raise NotStackable("forward draws random numbers of its own")
     if _own_state(root) != counters:
@@ -59,6 +67,27 @@ class _Proxy(fx.Proxy):
     __iadd__, __isub__ = _marking(operator.add), _marking(operator.sub)
     __imul__, __itruediv__ = _marking(operator.mul), _marking(operator.truediv)
     __ipow__ = _marking(operator.pow)
+
+
+class _Touches(TorchFunctionMode):
+    """Notices Python that uses a value which training changes. A trace would freeze its effect."""
+
+    def __init__(self, root: nn.Sequential) -> None:
+        super().__init__()
+        self._names = {id(p): name for name, p in root[0].named_parameters() if p.requires_grad}
+        for path, layer in root[0].named_modules():
+            if isinstance(layer, BatchNorm):
+                self._names |= {id(t): name for name, t in layer.named_buffers(path)}
+        self.first: str | None = None
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_property = getattr(function, "__name__", "") == "__get__"
+        if getattr(function.__self__ if is_property else function, "__name__", "") not in _FACTS:
+            for value in tree_leaves((args, kwargs)):
+                self.first = self.first or self._names.get(id(value))
+        return function(*args, **(kwargs or {}))
 
 
 class _Tracer(fx.Tracer):

@@ -16,8 +16,8 @@ from hpcfl.config.overrides import Settings, data_tables, leaves
 from hpcfl.config.request import Request, add_object, make_request
 from hpcfl.config.schema import without
 from hpcfl.errors import HpcflError
+from hpcfl.experiment.compatibility import require_one_name, require_same_data
 from hpcfl.experiment.perform import rehearse
-from hpcfl.experiment.sameness import require_one_name, require_same_data
 from hpcfl.options import Role
 from hpcfl.runs import code
 from hpcfl.runs.handover import handover

@@ -1,7 +1,5 @@
 """A sweep runs a copy of the user's code, so that an edit cannot reach runs that are waiting."""
 
-import hashlib
-import pickle
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,12 +7,12 @@ from hpcfl.config.imports import users_modules
 from hpcfl.config.request import Request
 from hpcfl.config.user_code import named_files
 from hpcfl.errors import InputError
-from hpcfl.files import write_whole
+from hpcfl.runs.code import keep_for_sweep
 
 _MOST_BYTES = 1 << 28
 
 
-def take(requests: Iterable[Request], into: Path) -> dict[str, Path]:
+def take(requests: Iterable[Request], sweep: Path) -> dict[str, Path]:
     """Copy the files that the requests name, and what has been imported from beside them.
 
     Returns the copy of each of those files and of each one's folder.
@@ -28,13 +26,7 @@ def take(requests: Iterable[Request], into: Path) -> dict[str, Path]:
     copies = {}
     for folder in {path.parent for path in (*named, *(p for name, p in imported if name in tops))}:
         wanted = {path for path in (*named, *(p for _, p in imported)) if path.parent == folder}
-        contents = _read(folder, wanted)
-        digest = hashlib.sha256(pickle.dumps(sorted(contents.items()))).hexdigest()
-        copy = copies[str(folder)] = into / digest[:12]
-        for name, content in contents.items():
-            if not (copy / name).exists():
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                write_whole(copy / name, content)
+        copy = copies[str(folder)] = keep_for_sweep(sweep, _read(folder, wanted))
         copies |= {str(file): copy / file.name for file in named if file.parent == folder}
     return copies
 

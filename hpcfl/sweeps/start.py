@@ -14,7 +14,7 @@ from hpcfl.errors import InputError, StoppedError
 from hpcfl.experiment.progress import Display
 from hpcfl.runs import claims
 from hpcfl.runs.failures import failure_in
-from hpcfl.runs.ledger import CODE, JOBS, OUTPUT, Ledger
+from hpcfl.runs.ledger import JOBS, OUTPUT, Ledger
 from hpcfl.runs.metrics import in_words, unit_of
 from hpcfl.runs.result import OVER, Score
 from hpcfl.runs.run import Run, is_run, result_of
@@ -119,7 +119,7 @@ class Starter:
     def _pack(self, chains: Sequence[plan.Chain]) -> dict[Path, PackedRequest]:
         """Each request by its folder. The user's code is copied for them."""
         requests = [request for chain in chains for request in chain.requests]
-        copies = snapshot.take(requests, self._out / CODE)
+        copies = snapshot.take(requests, self._out)
         configs = {run.request.out: run.assembly.config for run in self._runs}
         return {
             r.out: pack(r, log=r.out / OUTPUT, copies=copies, settings=settings)

@@ -78,6 +78,7 @@ def test_clients_that_the_scheme_ignores_get_a_note(tmp_path, capsys):
     assert "deals the samples anew" not in told(capsys)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_sizes_does_not_take_its_stores_for_changed_data(tmp_path):
     words = (*QUICK, f"source={images(tmp_path / 'data', 'a', 'b')}", "input.size=8,12")
     for _ in range(2):

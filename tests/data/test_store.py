@@ -34,6 +34,7 @@ for seed in range(2):
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_get_one_whole_store_with_and_without_locks(tmp_path):
     x = noise(3000, 3, 16, 16)
     path = npz(tmp_path, x_train=x, y_train=np.arange(3000) % 3, x_test=x[:3])

@@ -77,3 +77,15 @@ def test_a_parameter_that_does_not_exist_is_refused(tmp_path):
 
     with pytest.raises(hpcfl.HpcflError, match=r"Misspelling.*'2.bais'.*stack.weights"):
         product(tmp_path, algorithm=Misspelling())
+
+
+def test_an_attribute_that_a_method_sets_lasts_while_the_stack_shrinks(tmp_path):
+    class Proximal(hpcfl.Algorithm):
+        def before_training(self, stack):
+            stack.mu = 2.0
+
+        def gradient(self, stack, batch):
+            return super().gradient(stack, batch) + stack.mu * (stack.weights - stack.start)
+
+    expected = plain(algorithm={"name": "fedprox", "mu": 2.0}).weights()
+    assert small.distance(product(tmp_path, algorithm=Proximal()).weights(), expected) < 1e-8

@@ -81,6 +81,7 @@ def engine_on_meta(tmp_path, *overrides):
         'client.transforms=["clip","topk","quantise","flip"] server.aggregator=median',
     ],
 )
+@pytest.mark.slow
 def test_every_tensor_is_on_the_device_and_steps_read_nothing_back(options, tmp_path, monkeypatch):
     watch, reads, start = Watch(), [], setup.initial_state
     monkeypatch.setattr(setup, "initial_state", lambda *parts: watch.over(start, *parts))

@@ -146,6 +146,7 @@ def torch_accepts(seed):
 
 
 @pytest.mark.parametrize("seeds", [range(k, MODULES, 4) for k in range(4)], ids=str)
+@pytest.mark.slow
 def test_a_random_module_trains_like_the_plain_module_or_is_not_stacked(seeds, tmp_path, capsys):
     data = small.blobs(sizes=(9, 6, 5), shape=SHAPE, test=3)
     data["x_train"] = data["x_train"].astype(float) * 5

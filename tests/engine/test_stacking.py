@@ -106,6 +106,33 @@ def replaced_forward():
     return model
 
 
+class Meddling(Net):
+    """Its forward starts with some Python of its own."""
+
+    def __init__(self, meddle):
+        super().__init__(lambda x, m: m.norm(x), norm=nn.BatchNorm2d(4))
+        self.meddle = meddle
+
+    def forward(self, x):
+        return super().forward(x) * (self.meddle(self) or 1)
+
+
+def clamping(model):
+    for parameter in model.parameters() if model.training else ():
+        parameter.data.clamp_(-0.2, 0.2)
+
+
+def rebinding(model):
+    for parameter in model.parameters() if model.training else ():
+        parameter.data = parameter.data.clamp(-0.2, 0.2)
+
+
+class FreezingInForward(Net):
+    def forward(self, x):
+        self.layers.eval()
+        return super().forward(x)
+
+
 STACKABLE = {
     "cat": lambda: Net(lambda x, m: torch.cat([x, x.tanh()], dim=1)),
     "cat along the width": lambda: Net(lambda x, m: torch.cat((x, x * x), -1)),
@@ -131,6 +158,7 @@ STACKABLE = {
     "unused layer": lambda: Net(lambda x, m: x, spare=nn.Linear(2, 2)),
     "frozen": frozen,
     "tied": tied,
+    "looking at a shape": lambda: Meddling(lambda m: 1 / next(m.parameters()).shape[0]),
     "tracking switched off": not_tracking,
     "in place, with the result used": lambda: Net(residual, conv=nn.Conv2d(4, 4, 1)),
     "dropout of everything": lambda: Net(lambda x, m: x + m.drop(x.tanh()), drop=nn.Dropout(1.0)),
@@ -149,6 +177,14 @@ UNSTACKABLE = {
     "(Hardtanh) overwrites": lambda: overwriting(nn.Hardtanh(-30, 30, inplace=True)),
     "add overwrites": lambda: Net(adding_to_a_view),
     "gradient of conv.weight, in training mode": lambda: LockedInTraining(None),
+    "changes a buffer or an attribute": lambda: FreezingInForward(
+        lambda x, m: m.norm(x), norm=nn.BatchNorm2d(4)
+    ),
+    "changes conv.weight": lambda: Meddling(clamping),
+    "conv.weight outside its layer": lambda: Meddling(rebinding),
+    "norm.num_batches_tracked outside": lambda: Meddling(
+        lambda m: 0.25 if m.layers.norm.num_batches_tracked > 2 else 1
+    ),
     "forward replaced": replaced_forward,
 }
 
@@ -219,12 +255,15 @@ def test_a_module_that_changes_its_input_does_not_change_the_batch(tmp_path):
     assert small.distance(ours, theirs) < 1e-9
 
 
+@pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("wrong", ["running_mean", "num_batches_tracked"])
-def test_the_check_sees_a_wrong_buffer(wrong, tmp_path, monkeypatch, capsys):
+def test_the_check_sees_a_wrong_buffer(wrong, padded, tmp_path, monkeypatch, capsys):
     class Careless(layers.BatchNorm):
         def __call__(self, call, x):
             y = super().__call__(call, x)
-            call.tensors[self.names[wrong]].data += call.updates_buffers
+            call.tensors[self.names[wrong]].data += call.updates_buffers and padded == (
+                call.mask is not None
+            )
             return y
 
     monkeypatch.setitem(layers.LAYERS, nn.BatchNorm2d, Careless)

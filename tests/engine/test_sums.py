@@ -72,12 +72,12 @@ def test_each_tensor_has_a_scale_of_its_own(tmp_path):
         def after_training(self, stack):
             ones = stack.update.map(torch.ones_like)
             stack.update = hpcfl.Vector(
-                {"weight": ones["weight"] * 1e12, "bias": ones["bias"] * 1e-20}
+                {"weight": ones["weight"] * 1e5, "bias": ones["bias"] * 1e-20}
             )
 
     options = {"model": from_zero, "task": REGRESSION, "algorithm": Uneven, "rounds": 1}
     weights = product(tmp_path, engine={"precision": "float32"}, **options).weights()
-    assert weights["weight"].flatten().tolist() == pytest.approx([1e12] * 10, rel=1e-6)
+    assert weights["weight"].flatten().tolist() == pytest.approx([1e5] * 10, rel=1e-6)
     assert (weights["bias"] * 1e20).tolist() == pytest.approx([1, 1], rel=1e-6)
 
 

@@ -105,6 +105,7 @@ def test_a_finished_run_opens_whole():
     assert run.result["target_loss"] == pytest.approx(loss, abs=TOLERANCE)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_and_can_be_extended(capsys):
     hpcfl.run(FINISHED, out="finished")
     assert files(Path("finished")) == files(KEPT / "finished")
@@ -167,6 +168,7 @@ def test_options_added_to_built_in_parts_strand_nothing(monkeypatch):
     assert files(Path("sweep/runs")) == files(KEPT / "sweep/runs")
 
 
+@pytest.mark.slow
 def test_each_folder_is_reported_on():
     def mean(folder):
         return Report(folder).tables["source_accuracy"].records[0]["mean"]

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import types
 
 import torch
 import torch.nn.functional as F
@@ -28,15 +29,21 @@ def slopes(loss, parameters, **options):
     return torch.autograd.grad(loss, parameters, materialize_grads=True, **options)
 
 
+def norms(model):
+    return [m for m in model.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)]
+
+
 def spare_single_values(model):
     """Given one value a channel, BatchNorm uses its running statistics and leaves them alone."""
 
-    def choose(layer, given):
-        layer.train(given[0].numel() > layer.num_features)
+    def forward(layer, x):
+        if x.numel() > layer.num_features:
+            return type(layer).forward(layer, x)
+        statistics = layer.running_mean, layer.running_var
+        return F.batch_norm(x, *statistics, layer.weight, layer.bias, eps=layer.eps)
 
-    for layer in model.train().modules():
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.training:
-            layer.register_forward_pre_hook(choose)
+    for layer in norms(model):
+        layer.forward = types.MethodType(forward, layer)
 
 
 class Client:
@@ -82,7 +89,7 @@ class Client:
             optimizer = torch.optim.Adam(parameters, lr, weight_decay=decay, foreach=False)
         else:
             optimizer = torch.optim.SGD(parameters, lr, option("momentum", 0), weight_decay=decay)
-        spare_single_values(model)
+        spare_single_values(model.train())
         batches, total = self.batches(seed, round), 0.0
         for rows in batches:
             x, y = self.x[rows], self.y[rows]
@@ -112,7 +119,10 @@ class Client:
         """Of the mean loss over all samples, in stored order, changing nothing."""
         loss, measured = 0, copy.deepcopy(model)
         spare_single_values(measured)
+        training = [norm for norm in norms(measured.train()) if norm.training]
         measured.eval()
+        for norm in training:
+            norm.train()
         for x, y in zip(self.x.split(self.batch_size), self.y.split(self.batch_size), strict=True):
             fresh = {name: buffer.clone() for name, buffer in model.named_buffers()}
             f = torch.func.functional_call(measured, fresh, x)

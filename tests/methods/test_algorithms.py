@@ -126,6 +126,7 @@ def test_each_criterion_equals_the_plain_loop(tmp_path, setting, loss):
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(ALGORITHMS)))
+@pytest.mark.slow
 def test_criteria_combine_with_algorithms(tmp_path, number, name):
     options = {"algorithm": algorithm(name), "loss": CRITERIA[number % len(CRITERIA)]}
     agree(tmp_path, **options, **SETTINGS["batchnorm"])

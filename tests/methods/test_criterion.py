@@ -40,6 +40,7 @@ def test_it_equals_the_plain_loop(algorithm, tmp_path):
     assert run.config["loss"]["criterion"] == {"name": "python:Balanced", "strength": 0.5}
 
 
+@pytest.mark.slow
 def test_it_resumes_from_a_file_and_its_options_are_swept(tmp_path):
     np.savez(tmp_path / "data.npz", **small.blobs())
     settings = [f"source={tmp_path}/data.npz", f"loss.criterion={__file__}:Balanced"]
@@ -71,3 +72,51 @@ class Shrinking(hpcfl.Criterion):
 def test_a_wrong_one_is_refused(options, message, tmp_path):
     with pytest.raises(hpcfl.HpcflError, match=message):
         product(tmp_path, **options)
+
+
+def normed_head(shape, classes):
+    """Square, so that a bias would fit on the weight too. The bias is its first parameter."""
+    head = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(classes, classes))
+    return torch.nn.Sequential(torch.nn.Linear(shape[0], classes), head)
+
+
+def test_the_prior_goes_to_the_bias_of_a_normed_head(tmp_path):
+    without, shared = (
+        small.run(
+            tmp_path / str(flag),
+            model=normed_head,
+            loss={"adjustment": "logit", "share_prior": flag},
+        ).weights()
+        for flag in (False, True)
+    )
+    prior = np.bincount(small.blobs()["y_train"]) / 32
+    added = shared.pop("1.bias") - without.pop("1.bias")
+    assert added.tolist() == pytest.approx(np.log(prior), abs=1e-6)
+    assert small.same_bits(without, shared)
+
+
+def test_a_method_that_would_skip_the_heads_norm_is_refused(tmp_path):
+    with pytest.raises(hpcfl.InputError, match="FedSR applies the head by itself"):
+        small.run(tmp_path, model=normed_head, algorithm="fedsr")
+
+
+class Annealed(hpcfl.Criterion):
+    def adjust(self, outputs, stack):
+        stack.own.calls = stack.own.calls + 1
+        stack.log("calls", stack.own.calls)
+        return outputs / (1 + stack.own.calls[:, None, None] / 10)
+
+
+class Keeping(hpcfl.Algorithm):
+    def client_state(self, setup):
+        return {"calls": 0.0}
+
+
+def test_measuring_does_not_change_what_a_criterion_keeps_or_logs(tmp_path):
+    options = {"algorithm": Keeping, "loss": {"criterion": Annealed}}
+    runs = [
+        small.run(tmp_path / flag, f"evaluate.gradient_statistics={flag}", **options)
+        for flag in ("false", "true")
+    ]
+    assert small.same_bits(runs[0].weights(), runs[1].weights())
+    assert runs[0].metrics[-1]["calls"] == runs[1].metrics[-1]["calls"]

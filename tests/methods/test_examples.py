@@ -47,6 +47,7 @@ def test_examples_use_only_public_names(path):
 @pytest.mark.parametrize(
     "path", [path for path in FILES if command(path)[0] == "hpcfl"], ids=lambda path: path.name
 )
+@pytest.mark.slow
 def test_the_command_in_each_example_learns(tmp_path, monkeypatch, capsys, path):
     monkeypatch.chdir(ROOT)
     overrides = [word for word in command(path) if "=" in word]

@@ -40,6 +40,7 @@ def test_fedavg_equals_the_plain_loop(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_fedgtst_equals_the_plain_loop(tmp_path, name):
     _, loop = agree(tmp_path, algorithm=FEDGTST, **SETTINGS[name])
     matters(loop, **SETTINGS[name])
@@ -51,6 +52,7 @@ def test_fedgtst_equals_the_plain_loop(tmp_path, name):
     ids=str,
 )
 @pytest.mark.parametrize("model", [problems.normed, problems.mixing])
+@pytest.mark.slow
 def test_each_guide_rule_equals_the_plain_loop(tmp_path, model, rule):
     options = {"model": model, "client": ADAM}
     _, loop = agree(tmp_path, algorithm=FEDGTST | rule, **options)

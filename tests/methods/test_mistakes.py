@@ -186,6 +186,7 @@ def test_a_file_that_cannot_be_used_is_bad_input(tmp_path, source, option, messa
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_command_line_gives_one_line_on_two_ranks(tmp_path):
     options = users_file(tmp_path, "Algorithm", "def loss(self, stack, batch):\n  return stak")
     process = command(

@@ -9,6 +9,7 @@ import hpcfl
 SMALL = ("partition.clients=4", "finetune.epochs=1", "engine.threads=1")
 
 
+@pytest.mark.slow
 def test_real_runs_are_reported_without_torch(tmp_path):
     scores = {}
     for name in ("fedavg", "fedgtst"):

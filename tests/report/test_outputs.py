@@ -79,6 +79,7 @@ def test_markdown_renders_names_as_plain_text(report):
     assert ["".join(child.content for child in cell.children) for cell in firsts] == SHOWN
 
 
+@pytest.mark.slow
 def test_the_exports_compile_in_latex(report, tmp_path, program):
     pdflatex, pdftotext = program("pdflatex"), program("pdftotext")
     files = [path.relative_to(tmp_path) for path in report.export(tmp_path)]
@@ -126,6 +127,7 @@ INSPECTOR = """<!doctype html><link rel="icon" href="data:,"><pre id="found"></p
 "></iframe>"""
 
 
+@pytest.mark.slow
 def test_the_page_opens_offline_in_chromium(report, tmp_path, program):
     chromium = program("chromium", "chromium-browser", "google-chrome")
     page = report.save(tmp_path / "report.html").read_text()

@@ -50,6 +50,7 @@ def test_a_pretraining_that_never_ended_is_refused(tmp_path):
         hpcfl.finetune(tmp_path / "a", algorithm=Runaway, out=tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_sweep_reuses_it(tmp_path):
     words = ("source=digits", "target=digits-m", "model=mlp", "rounds=1", "engine.threads=1")
     for lr in ("1e37", "0.01"):

@@ -1,4 +1,4 @@
-"""A model whose weights are finite and whose loss is not has diverged, wherever that shows."""
+"""A model that has blown up has diverged, also while its weights are finite."""
 
 import json
 
@@ -19,6 +19,14 @@ def test_the_run_diverges_and_no_report_averages_it(tmp_path):
     with pytest.raises(hpcfl.InputError, match="no model"):
         run.weights()
     assert "1 run: 1 diverged" in str(Report(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "options", ["client.lr=10 rounds=3", "model=linear server.lr=1e30 rounds=1"]
+)
+def test_so_does_one_whose_loss_is_huge_but_finite(options, tmp_path):
+    with pytest.raises(hpcfl.DivergedError, match=r"blown up: its loss is .*untrained it was 2\.3"):
+        hpcfl.run("source=digits", "engine.threads=1", *options.split(), out=tmp_path)
 
 
 def test_a_diverged_extension_leaves_the_earlier_model(tmp_path):

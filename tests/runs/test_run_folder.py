@@ -29,6 +29,7 @@ def refuse(constant):
     raise AssertionError(f"{constant} is not strict JSON")
 
 
+@pytest.mark.slow
 def test_the_demo_prints_its_three_figures_and_writes_the_folder(tmp_path):
     done = command("run", "demo", "rounds=12", "engine.threads=1", "--out", tmp_path, "-n", 2)
     assert (done.returncode, done.stderr) == (0, "")

@@ -1,30 +1,40 @@
 """Each of a user's files gets the modules beside it, whatever else has that name."""
 
 import importlib
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import small
+import torch
 
 import hpcfl
+from hpcfl.config import imports
 
 BUILD = "def build(shape, classes):\n    {late}\n    return blocks.make(shape[0], classes)\n"
+PATH, HERE = "import os, sys; sys.path", "os.path.dirname(__file__)"
 WAYS = {
     "at the top": ("blocks.py", "import blocks", "pass"),
     "in a function": ("blocks.py", "", "import blocks"),
     "by name": ("blocks.py", "import importlib", "blocks = importlib.import_module('blocks')"),
     "a package": ("blocks/__init__.py", "import blocks", "pass"),
     "a bare folder": ("layers/blocks.py", "from layers import blocks", "pass"),
+    "folders in folders": ("src/deep/blocks.py", "from src.deep import blocks", "pass"),
+    "its own folder first": ("blocks.py", f"{PATH}.insert(0, {HERE})\nimport blocks", "pass"),
+    "its own folder last": ("blocks.py", f"{PATH}.append({HERE})", "import blocks"),
+    "another folder": ("lib/blocks.py", f"{PATH}.append({HERE} + '/lib')\nimport blocks", "pass"),
 }
 
 
 @pytest.fixture(autouse=True)
 def clean_imports(monkeypatch):
+    imports._tracker.take_out()  # As in a new process.
+    monkeypatch.setattr(imports._tracker, "fallback", {})
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    for name in ("blocks", "layers", "layers.blocks", "sizes"):
-        sys.modules.pop(name, None)
+    sys.modules.pop("sizes", None)
 
 
 def project(folder, width, way="at the top"):
@@ -52,15 +62,54 @@ def test_runs_in_one_process_each_train_their_own_model(way, tmp_path):
     assert [run.model()[0].out_features for run in runs] == [3, 5, 3, 5]
 
 
+@pytest.mark.slow
 def test_the_runs_of_a_sweep_each_train_their_own_model(tmp_path):
     np.savez(tmp_path / "data.npz", **small.blobs())
     models = [project(tmp_path / str(n), n + 3, way) for n, way in enumerate([*WAYS] * 2)]
     options = {"source": tmp_path / "data.npz", "rounds": 1, "engine": {"threads": 1}}
     sweep = hpcfl.sweep(grid={"model": models}, out=tmp_path / "sweep", **options)
     runs = [hpcfl.load(sweep.path / row["folder"]) for row in sweep.status()]
-    assert [width_of(run) for run in runs] == list(range(3, 13))
+    assert [width_of(run) for run in runs] == list(range(3, 3 + len(models)))
     copied = {file.read_text() for file in sweep.path.glob("code/*/sizes.py")}
-    assert copied == {f"WIDTH = {width}\n" for width in range(3, 13)}
+    assert copied == {f"WIDTH = {width}\n" for width in range(3, 3 + len(models))}
+
+
+@pytest.mark.slow
+def test_a_sweep_that_starts_in_one_of_the_folders_keeps_them_apart(tmp_path):
+    np.savez(tmp_path / "data.npz", **small.blobs())
+    project(tmp_path / "a", 3), project(tmp_path / "b", 5)
+    command = [Path(sys.executable).with_name("hpcfl"), "sweep", "source=../data.npz", "rounds=0"]
+    command += ["model=net.py:build,../b/net.py:build", "--out", "sweep"]
+    subprocess.run(command, cwd=tmp_path / "a", check=True)
+    sweep = hpcfl.Sweep(tmp_path / "a/sweep")
+    assert [width_of(hpcfl.load(sweep.path / row["folder"])) for row in sweep.status()] == [3, 5]
+
+
+def test_loaded_models_that_import_in_forward_each_get_their_own(tmp_path):
+    for name, width in (("a", 3), ("b", 5)):
+        project(tmp_path / name, width)
+        (tmp_path / name / "net.py").write_text(
+            "from torch import nn\nclass Net(nn.Linear):\n    def forward(self, x):\n"
+            "        import sizes\n        return super().forward(x) * 0 + sizes.WIDTH\n"
+            "def build(shape, classes): return Net(shape[0], classes)\n"
+        )
+    runs = [small.run(tmp_path / n / "run", model=f"{tmp_path}/{n}/net.py:build") for n in "ab"]
+    models = [run.model() for run in runs]
+    assert [model(torch.ones(6))[0].item() for model in models * 2] == [3, 5, 3, 5]
+
+
+@pytest.mark.slow
+def test_a_sweep_runs_its_copy_of_an_object_from_a_roundabout_path(tmp_path, monkeypatch):
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "roundabout.py").write_text(
+        "from torch import nn\ndef build(shape, classes):\n"
+        "    print('from', __file__)\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))\n"
+    )
+    monkeypatch.chdir(tmp_path / "notebooks")
+    sys.path.append("..")
+    build = importlib.import_module("roundabout").build
+    sweep = hpcfl.sweep(source="digits", model=build, rounds=0, out="sweep")
+    assert f"from {sweep.path}/code/" in next(sweep.path.glob("runs/*/output.log")).read_text()
 
 
 LOGGING = """{early}
@@ -75,27 +124,51 @@ class Logging(hpcfl.Algorithm):
 def test_two_parts_of_one_run_each_get_their_own(tmp_path):
     model, file = project(tmp_path / "a", 3), tmp_path / "b/method.py"
     project(file.parent, 5)
-    file.write_text(LOGGING.format(early="from sizes import WIDTH", late="pass"))
-    run = small.run(tmp_path / "early", model=model, algorithm=f"{file}:Logging")
-    assert (width_of(run), run.metrics[0]["width"]) == (3, 5)
+    line = "from sizes import WIDTH"
+    for name, early, late in (("early", line, "pass"), ("late", "", line)):
+        file.write_text(LOGGING.format(early=early, late=late))
+        run = small.run(tmp_path / name, model=model, algorithm=f"{file}:Logging")
+        assert (width_of(run), run.metrics[0]["width"]) == (3, 5)
 
-    file.write_text(LOGGING.format(early="", late="from sizes import WIDTH"))
-    with pytest.raises(hpcfl.InputError, match=r"sizes is a module in both .*top of your file"):
-        small.run(tmp_path / "late", model=model, algorithm=f"{file}:Logging")
-
-
-def test_the_callers_own_module_is_neither_used_nor_replaced(tmp_path, monkeypatch):
-    own = project(tmp_path / "script", 3)
-    monkeypatch.syspath_prepend(tmp_path / "script")
-    sizes = importlib.import_module("sizes")
-    assert width_of(small.run(tmp_path / "other", model=project(tmp_path / "b", 5))) == 5
-    assert importlib.import_module("sizes") is sizes
-
-    sizes.WIDTH = 7  # A file beside the script shares the script's module, as in any program.
-    assert width_of(small.run(tmp_path / "own", model=own)) == 7
+    late = "WIDTH = importlib.import_module('sizes').WIDTH"
+    file.write_text(LOGGING.format(early="import importlib", late=late))
+    with pytest.raises(hpcfl.InputError, match=r"sizes could mean .* use an import statement"):
+        small.run(tmp_path / "by name", model=model, algorithm=f"{file}:Logging")
 
 
-def test_an_edit_between_two_runs_is_seen(tmp_path):
+def test_parts_share_a_module_that_lies_beside_only_one_of_them(tmp_path):
+    model = project(tmp_path / "models", 0)
+    (tmp_path / "models/sizes.py").write_text("from common_sizes import WIDTH\n")
+    (tmp_path / "common_sizes.py").write_text("WIDTH = 3\n")
+    early = "import common_sizes; WIDTH = common_sizes.WIDTH = 4"
+    (tmp_path / "method.py").write_text(LOGGING.format(early=early, late="pass"))
+    run = small.run(tmp_path / "run", model=model, algorithm=f"{tmp_path}/method.py:Logging")
+    assert width_of(run) == 4
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_module_on_pythons_path_comes_first_with_a_warning(imported, tmp_path, capsys):
+    (tmp_path / "sizes.py").write_text("WIDTH = 3\n")
+    sys.path.insert(0, str(tmp_path))
+    if imported:
+        importlib.import_module("sizes")
+    assert width_of(small.run(tmp_path / "run", model=project(tmp_path / "models", 5))) == 3
+    warning = f"gives {tmp_path}/sizes.py, which comes first on Python's path, and not {tmp_path}/m"
+    assert warning in capsys.readouterr().err
+
+
+def test_a_file_beside_the_script_shares_the_scripts_module(tmp_path, capsys):
+    model = project(tmp_path, 3)
+    sys.path.insert(0, str(tmp_path))
+    importlib.import_module("sizes").WIDTH = 7
+    assert width_of(small.run(tmp_path / "run", model=model)) == 7
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("on_path", [False, True])
+def test_an_edit_between_two_runs_is_seen(on_path, tmp_path):
+    (tmp_path / "a").mkdir()
+    sys.path += [str(tmp_path / "a")] * on_path
     for width in (3, 5):
         run = small.run(tmp_path / str(width), model=project(tmp_path / "a", width))
         assert width_of(run) == width

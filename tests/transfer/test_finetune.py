@@ -131,6 +131,7 @@ def test_a_target_that_cannot_fit_is_refused_before_pretraining(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_finetuning_gives_the_same_bits_on_three_ranks(tmp_path):
     one = small.run(tmp_path / "one", *QUICK, "engine.precision=float32", target=TARGET)
     done = command("finetune", one.path, "--out", tmp_path / "three", ranks=3)

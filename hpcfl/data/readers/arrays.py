@@ -15,7 +15,7 @@ from hpcfl.data.dataset import UNSPLIT, Arrays, Dataset, some
 from hpcfl.data.objects import without_objects
 from hpcfl.data.options import Reading, listed
 from hpcfl.data.readers import pickles
-from hpcfl.data.readers.naming import ROLES, key, take_split
+from hpcfl.data.readers.conventions import ROLES, key, take_split
 from hpcfl.data.readers.pile import Pile
 from hpcfl.data.readers.tree import File, Tree, guard, open_archive, require_room
 from hpcfl.data.spool import Rows, Spool, blocks, row_bytes, spans

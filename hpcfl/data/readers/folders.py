@@ -9,7 +9,7 @@ import numpy as np
 
 from hpcfl.data.dataset import UNSPLIT, Arrays, Dataset, some
 from hpcfl.data.options import Reading
-from hpcfl.data.readers.naming import take_split
+from hpcfl.data.readers.conventions import take_split
 from hpcfl.data.readers.pictures import SUFFIXES, read_pictures
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, Tree, plain_name

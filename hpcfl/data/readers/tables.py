@@ -12,7 +12,7 @@ import numpy as np
 
 from hpcfl.data.dataset import UNSPLIT, Arrays, Dataset, some
 from hpcfl.data.options import Reading, listed
-from hpcfl.data.readers.naming import ROLES, SPLITS, key
+from hpcfl.data.readers.conventions import ROLES, SPLITS, key
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, guard
 from hpcfl.data.spool import Spool

@@ -1,7 +1,8 @@
-"""Combine the ranks' outboxes: one Allreduce(MAX) and one Allreduce(SUM).
+"""Combine the ranks' outboxes, with an Allreduce(MAX) and then an Allreduce(SUM).
 
-The first carries the flags, the maxima (FedGTST's guiding norm among them) and what clients
-log; the second averages the models. Neither grows with the ranks or the population.
+The first carries the flags, the maxima (FedGTST's guiding norm among them) and each logged value
+of each client in the cohort. The second averages the models, with a call of its own for any very
+large tensor. Neither grows with the number of ranks or of clients outside the cohort.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from hpcfl.clock import Clock
 from hpcfl.engine.exchange import fixed_point
-from hpcfl.engine.exchange.outbox import BYTES, LOGGED, SENT, Form, Outbox
+from hpcfl.engine.exchange.outbox import BYTES, LOGGED, SENT, Outbox, Spec
 from hpcfl.engine.hardware import Hardware
 from hpcfl.errors import DivergedError
 from hpcfl.mpi.world import World
@@ -60,7 +61,7 @@ class Allreduce:
 
     def __init__(self, world: World, hardware: Hardware, clock: Clock) -> None:
         self._world, self._hardware, self._clock = world, hardware, clock
-        self._forms: dict[str, Form] = {}
+        self._specs: dict[str, Spec] = {}
         self._keys: set[Key] = set()
 
     def __call__(self, outbox: Outbox, round: int, flags: Flags) -> Received:
@@ -80,13 +81,13 @@ class Allreduce:
         self, outbox: Outbox, own: dict[Key, Tensor], round: int, flags: Flags
     ) -> tuple[Flags, list[str], list[Key], dict[Key, Tensor]]:
         """The flags, names and keys that any rank has, and the totals that are not sums."""
-        names, keys = sorted(self._forms), sorted(self._keys)
-        news = not (outbox.forms.items() <= self._forms.items() and own.keys() <= self._keys)
-        marks = [outbox.fault is not None, news, *flags]
-        marks += [name in outbox.forms for name in names] + [key in own for key in keys]
-        maxima = [key for key in keys if self._forms[key[0]].kind != "sum"]
-        ours = [self._or_blank({} if news else own, key, outbox.cohort) for key in maxima]
-        (faulted, any_news, *marks), totals = _agree(
+        names, keys = sorted(self._specs), sorted(self._keys)
+        unknown = not (outbox.specs.items() <= self._specs.items() and own.keys() <= self._keys)
+        marks = [outbox.fault is not None, unknown, *flags]
+        marks += [name in outbox.specs for name in names] + [key in own for key in keys]
+        maxima = [key for key in keys if self._specs[key[0]].kind != "sum"]
+        ours = [self._or_blank({} if unknown else own, key, outbox.cohort) for key in maxima]
+        (faulted, any_unknown, *marks), totals = _agree(
             marks, ours, self._world, self._hardware.device
         )
         if faulted:
@@ -95,22 +96,22 @@ class Allreduce:
                 f"diverged in round {round}: client {client}'s {what} is not finite. Lower "
                 "client.lr or the method's coefficients, set client.clip_norm, or scale the data"
             )
-        if any_news:
-            self._learn(self._world.gather((outbox.forms, list(own))))
+        if any_unknown:
+            self._learn(self._world.gather((outbox.specs, list(own))))
             return self._maxima(outbox, own, round, flags)
         flags = Flags(*marks[: len(flags)])
         names = list(itertools.compress(names, marks[len(flags) :]))
         keys = list(itertools.compress(keys, marks[len(marks) - len(keys) :]))
         return flags, names, keys, dict(zip(maxima, totals, strict=True))
 
-    def _learn(self, ranks: list[tuple[dict[str, Form], list[Key]]]) -> None:
-        forms = {name: form for own, _ in ranks for name, form in own.items()}
-        if odd := [name for own, _ in ranks for name, form in own.items() if form != forms[name]]:
+    def _learn(self, ranks: list[tuple[dict[str, Spec], list[Key]]]) -> None:
+        specs = {name: spec for own, _ in ranks for name, spec in own.items()}
+        if odd := [name for own, _ in ranks for name, spec in own.items() if spec != specs[name]]:
             raise ValueError(f"{odd[0]!r} was sent in two different forms in one round")
-        changed = {name for name, form in forms.items() if self._forms.get(name) != form}
+        changed = {name for name, spec in specs.items() if self._specs.get(name) != spec}
         self._keys = {key for key in self._keys if key[0] not in changed}
         self._keys.update(key for _, keys in ranks for key in keys)
-        self._forms |= forms
+        self._specs |= specs
 
     def _sums(self, words: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """The Allreduce(SUM)."""
@@ -126,9 +127,9 @@ class Allreduce:
     def _or_blank(self, own: dict[Key, Tensor], key: Key, cohort: np.ndarray) -> Tensor:
         if key in own:
             return own[key]
-        form, device = self._forms[key[0]], self._hardware.device
-        size = len(cohort) if form.kind == "each" else math.prod(form.shapes[key[1]][1])
-        if form.kind == "sum":
+        spec, device = self._specs[key[0]], self._hardware.device
+        size = len(cohort) if spec.kind == "each" else math.prod(spec.shapes[key[1]][1])
+        if spec.kind == "sum":
             return torch.zeros(size, dtype=torch.int64, device=device)
         return torch.full([size], -math.inf, dtype=torch.float64, device=device)
 
@@ -139,21 +140,21 @@ class Allreduce:
         for (name, tensor, word), total in totals.items():
             words[name, tensor][word] = total
         for name in names:
-            form = self._forms[name]
-            if form.kind == "each":
+            spec = self._specs[name]
+            if spec.kind == "each":
                 values = words[name, 0][0].cpu().numpy()
                 there = values > -np.inf
                 received.logged[name.removeprefix(LOGGED)] = cohort[there], values[there]
                 continue
-            dtype, flat = torch.float64 if form.double else self._hardware.dtype, []
-            for tensor, (_, shape) in enumerate(form.shapes):
+            dtype, flat = torch.float64 if spec.double else self._hardware.dtype, []
+            for tensor, (_, shape) in enumerate(spec.shapes):
                 if not (found := words[name, tensor]):  # Every term was zero.
                     flat.append(
                         torch.zeros(math.prod(shape), dtype=dtype, device=self._hardware.device)
                     )
                 else:
-                    flat.append(found[0] if form.kind == "max" else fixed_point.value(found, dtype))
-            received.values[name] = form.value(flat)
+                    flat.append(found[0] if spec.kind == "max" else fixed_point.value(found, dtype))
+            received.values[name] = spec.value(flat)
         return received
 
 

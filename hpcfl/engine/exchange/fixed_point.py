@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _BITS = 40
-"""Between the units of two words."""
+"""The units of two neighbouring words are this many bits apart."""
 _CAPACITY = 62
 """A word's terms add up to at most 2^62. That leaves room for what the word above passes down."""
 _LOWEST = -24
@@ -56,7 +56,7 @@ def value(words: Words, dtype: torch.dtype) -> Tensor:
 
 
 def blocks(tensor: Tensor) -> list[slice]:
-    """Of the last axis."""
+    """Slices that cut the last axis into blocks."""
     size = tensor.shape[-1]
     step = _BLOCK if tensor.is_cpu else size
     return [slice(start, start + step) for start in range(0, size, step)]

@@ -15,13 +15,15 @@ from hpcfl.errors import HpcflError
 from hpcfl.parts.vector import Vector, as_rows, from_rows
 from hpcfl.parts.views import Value
 
-SENT, LOGGED, BYTES = "sent ", "logged ", "bytes"
-"""How the names begin of what a method sends and of what it logs; and the size of the first."""
+SENT, LOGGED = "sent ", "logged "
+"""These prefixes keep a method's names apart from the engine's."""
+BYTES = "bytes"
+"""The name of the size of all that a method sends."""
 
 
 @dataclass(frozen=True)
-class Form:
-    """Of one named value. A rank without clients learns it from the others."""
+class Spec:
+    """Describes one named value. A rank without clients learns this from the others."""
 
     kind: Literal["sum", "max", "each"]
     """`each` is a number for each client of the cohort."""
@@ -43,7 +45,7 @@ class NotFinite(Exception):
 class Outbox:
     def __init__(self, cohort: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
         self.cohort, self._weights, self._device = cohort, weights, device
-        self.forms: dict[str, Form] = {}
+        self.specs: dict[str, Spec] = {}
         self.totals: dict[tuple[str, int], fixed_point.Words] = defaultdict(dict)
         """By name and number of tensor. What is not a sum has one float64 tensor, as word 0."""
         self.fault: tuple[int, str] | None = None
@@ -100,10 +102,10 @@ class Outbox:
             counts, sums = (np.bincount(places, v, len(self.cohort)) for v in (None, values))
             means = np.where(np.isfinite(sums), sums / counts.clip(min=1), np.inf)
             spread = torch.from_numpy(np.where(counts > 0, means, -np.inf))
-            self.forms[LOGGED + name] = Form("each")
+            self.specs[LOGGED + name] = Spec("each")
             self.totals[LOGGED + name, 0] = {0: spread.to(self._device)}
         if self._bytes:
-            self.forms[BYTES] = Form("sum")
+            self.specs[BYTES] = Spec("sum")
             self.totals[BYTES, 0] = {1: torch.tensor([self._bytes]).to(self._device)}
 
     @torch.no_grad()
@@ -141,8 +143,8 @@ class Outbox:
 
     def _declare(self, name: str, value: Value, kind: Literal["sum", "max"], double: bool) -> None:
         shapes = tuple((key, tuple(t.shape[1:])) for key, t in _tensors(value).items())
-        form = Form(kind, shapes, isinstance(value, Vector), double)
-        if self.forms.setdefault(name, form) != form:
+        spec = Spec(kind, shapes, isinstance(value, Vector), double)
+        if self.specs.setdefault(name, spec) != spec:
             raise ValueError(f"{name!r} was sent in two different forms in one round")
 
 

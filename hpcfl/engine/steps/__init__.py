@@ -13,7 +13,7 @@ from hpcfl.engine.steps.low_rank import FusedStep, LowRankStep
 from hpcfl.parts import Parts
 from hpcfl.parts.aggregators import Aggregator
 from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.checks import overrides
+from hpcfl.parts.checks import redefines
 from hpcfl.stacking.call import Runner
 
 
@@ -48,17 +48,17 @@ def choose_strategy(
 
     plain_sgd = options.optimizer == "sgd" and not (options.momentum or options.clip_norm)
     needs_gradients = {
-        f"{name} has its own loss or gradient": overrides(algorithm, Algorithm, "loss", "gradient"),
+        f"{name} has its own loss or gradient": redefines(algorithm, Algorithm, "loss", "gradient"),
         "the criterion may use the weights": not _is_ours(parts.criterion),
         "the optimiser is not plain SGD without clipping": not plain_sgd,
         "products are in bfloat16": hardware.low_precision,
         "no Linear layer trains a weight of its own": not runner.linear_rows,
     }
-    hooks = overrides(algorithm, Algorithm, "before_training", "after_training")
+    hooks = redefines(algorithm, Algorithm, "before_training", "after_training")
     needs_weights = {
         f"{name} may read each client's weights": hooks or not for_the_round,
         "transforms need each client's update": parts.transforms,
-        "the aggregator needs each client's update": overrides(
+        "the aggregator needs each client's update": redefines(
             parts.aggregator, Aggregator, "combine"
         ),
         "weight decay changes every weight": options.weight_decay,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hpcfl.engine.feed import Schedule
+from hpcfl.engine.feed import BatchOrder
 from hpcfl.engine.optimizer import Optimizer
 from hpcfl.engine.stack_state import trainable
 from hpcfl.errors import HpcflError
@@ -25,7 +25,7 @@ class GeneralStep:
 
     name = "general"
 
-    def __init__(self, stack: Stack, algorithm: Algorithm, schedule: Schedule) -> None:
+    def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
         options = self._options = stack.context.client
         self._algorithm = algorithm
         self._optimizer = Optimizer(

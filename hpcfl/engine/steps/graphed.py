@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from hpcfl.engine.feed import Schedule
+from hpcfl.engine.feed import BatchOrder
 from hpcfl.engine.steps.general import GeneralStep
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.vector import Vector
@@ -27,8 +27,8 @@ _WARM_UP = 3
 class GraphedStep(GeneralStep):
     name = "CUDA graphs"
 
-    def __init__(self, stack: Stack, algorithm: Algorithm, schedule: Schedule) -> None:
-        super().__init__(stack, algorithm, schedule)
+    def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
+        super().__init__(stack, algorithm, order)
         self._replay = Replay()
 
     def _differentiate(self, stack: Stack, batch: Batch) -> tuple[Vector, Tensor]:

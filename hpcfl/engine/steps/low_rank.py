@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hpcfl.engine.feed import Schedule
+from hpcfl.engine.feed import BatchOrder
 from hpcfl.engine.optimizer import Optimizer
 from hpcfl.engine.stack_state import trainable
 from hpcfl.engine.steps.general import GeneralStep
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class FusedStep(GeneralStep):
     name = "fused SGD"
 
-    def __init__(self, stack: Stack, algorithm: Algorithm, schedule: Schedule) -> None:
-        super().__init__(stack, algorithm, schedule)
+    def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
+        super().__init__(stack, algorithm, order)
         self._layers = {k: FusedLinear(stack.weights[k]) for k in stack.context.runner.linear_rows}
 
     def __call__(self, stack: Stack, batch: Batch) -> Tensor:
@@ -51,8 +51,8 @@ class LowRankStep(FusedStep):
 
     name = "low-rank updates"
 
-    def __init__(self, stack: Stack, algorithm: Algorithm, schedule: Schedule) -> None:
-        clients, samples = len(stack.clients), int(schedule.counts.max(1).sum())
+    def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
+        clients, samples = len(stack.clients), int(order.counts.max(1).sum())
         self._low_rank = {
             name: LowRankLinear(stack.start[name][0], clients, samples * rows)
             for name, rows in stack.context.runner.linear_rows.items()
@@ -63,7 +63,7 @@ class LowRankStep(FusedStep):
         stack.state.weights = Vector(
             {k: t if k in self._low_rank else trainable(t) for k, t in stack.start.items()}
         )
-        super().__init__(stack, algorithm, schedule)
+        super().__init__(stack, algorithm, order)
         self._layers |= self._low_rank
         self._shares = stack.put(stack.plan.weights_of(stack.clients))
 

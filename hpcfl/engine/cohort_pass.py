@@ -23,19 +23,24 @@ def visit_cohort(
     work: Callable[[Stack], None],
     purpose: str,
     poll: Callable[[], Flags] = Flags,
+    only_measures: bool = False,
 ) -> Received:
-    """`purpose` keys the random draws in `work`. The clients' states must be visiting."""
+    """Call it while the clients' states are `visiting`.
+
+    `purpose` is part of the key of the random draws in `work`, so renaming one changes results.
+    """
     device = context.hardware.device
-    outbox, before = Outbox(plan.cohort, plan.weights, device), _versions(state)
+    outbox, before = Outbox(plan.cohort, plan.client_weights, device), _versions(state)
     try:
         for clients in plan.stacks[context.world.rank]:
             kept = state.clients.read(clients, device)
-            own = StackState.at_start(clients, plan.start_weights, plan.start_buffers, kept)
-            stack = Stack(context, plan, state.shared, outbox, own)
+            record = StackState.at_start(clients, plan.start_weights, plan.start_buffers, kept)
+            stack = Stack(context, plan, state.shared, outbox, record)
             with stack.keyed(purpose):
                 work(stack)
-            _keep(stack, state.clients)
-            del stack, own, kept  # Or two stacks' weights would be in memory at once.
+            if not only_measures:
+                _keep(stack, state.clients)
+            del stack, record, kept  # Or two stacks' weights would be in memory at once.
             context.feed.split.release()
     except NotFinite as fault:
         outbox.fault = fault.args
