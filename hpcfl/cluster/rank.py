@@ -7,7 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-from hpcfl.config.imports import fall_back_on
+from hpcfl.config.imports import demote_working_folder
 from hpcfl.config.request import PackedRequest
 from hpcfl.errors import HpcflError, explain
 from hpcfl.files import write_whole
@@ -66,7 +66,5 @@ def _redirect(log: Path | None) -> None:
 
 
 if __name__ == "__main__":
-    # `python -m` puts the working folder first, but a rank must import what its caller would.
-    if not sys.flags.safe_path:
-        fall_back_on([Path(sys.path.pop(0))])
+    demote_working_folder()  # A rank must import what its caller would.
     main(Path(sys.argv[1]))

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from hpcfl.config.arguments import check_options, savable
-from hpcfl.config.imports import Scope, fall_back_on, forget_edited, importing_from
+from hpcfl.config.imports import forget_edited, importing_from
 from hpcfl.config.kinds import KINDS, Kind
+from hpcfl.config.module_search import Scope
 from hpcfl.config.overrides import Settings, apply, leaves
 from hpcfl.config.schema import Config, roles
-from hpcfl.config.user_code import find, named_files, scope_of
+from hpcfl.config.user_code import find, scope_of
 from hpcfl.data.prepare import check_classes, check_targets, prepare
 from hpcfl.errors import InputError, locate
 from hpcfl.options import Choice, Role, validate
@@ -57,13 +58,13 @@ def assemble(
     """
     config, copies = validate(Config, {"source": {}, **settings}), copies or {}
     settings, parts = config.settings(), Parts()
+    scope = scope_of(settings, copies)
     forget_edited()
-    fall_back_on(sorted(file.parent for file in named_files(settings)))
     for kind in KINDS:
         made = []
         for place, table in kind.tables(settings):
             options = _choice_at(config, place).options
-            with importing_from(scope_of(table, copies)):
+            with importing_from(scope), importing_from(scope_of(table, copies)):
                 part, defaults = _create(kind, table["name"], options, objects, copies, place)
             table.update(defaults | options)
             made.append(part)
@@ -77,7 +78,7 @@ def assemble(
             f'{config.task.name}: better must give "higher" or "lower" for each metric'
         )
     settings = apply(settings, _settled(config, saved or {}))
-    return Assembly(validate(Config, settings), parts, scope_of(settings, copies))
+    return Assembly(validate(Config, settings), parts, scope)
 
 
 def _choice_at(config: Config, place: str) -> Choice:

@@ -5,13 +5,11 @@ Python keeps one module for each name. Left to it, `import blocks` in `b/net.py`
 the modules that users' files import are *tracked*: they are in `sys.modules` while a file that uses
 them runs, and make way for those of other files. What a file adds to `sys.path` does the same.
 
-A name is looked for on `sys.path`, then beside the file, then in the folders of other files.
+A name is looked for on `sys.path`, then beside the file, then beside the run's other files.
 """
 
 import builtins
-import functools
 import itertools
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,16 +20,11 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from hpcfl.config.module_search import Scope, places_of, spec_in, warn_if_passed_over
 from hpcfl.errors import InputError, is_library
-
-SearchPath = tuple[Path, ...]
-"""The folders beside one file, in order: that of its copy, if it has one, and its own."""
-Scope = tuple[SearchPath, ...]
-"""Those of all the files whose code may be running."""
 
 _TRACKED = object()
 """The `loader_state` in a tracked module's spec."""
-_MOST_FOLDERS = 2000
 
 
 @dataclass
@@ -42,18 +35,29 @@ class _Project:
     prepended: list[str] = field(default_factory=list)
     appended: list[str] = field(default_factory=list)
 
+    def adopt(self, before: Sequence[str]) -> None:
+        """Take over the entries that `sys.path` has gained."""
+        known = {*before, *self.prepended, *self.appended}
+        front = list(itertools.takewhile(lambda entry: entry not in before, sys.path))
+        self.prepended = [*(entry for entry in front if entry not in known), *self.prepended]
+        self.appended = [*self.appended, *(e for e in sys.path[len(front) :] if e not in known)]
+
 
 @dataclass
 class _Tracker:
     scopes: list[Scope] = field(default_factory=list)
-    """The innermost is last."""
-    callers_path: list[str] = field(default_factory=list)
-    """`sys.path` outside them all."""
-    fallback: dict[Path, None] = field(default_factory=dict)
+    """The innermost is last. The first is that of the whole run."""
+    paths: list[list[str]] = field(default_factory=list)
+    """`sys.path` outside them all, and then as each of them began with it."""
+    working_folder: Path | None = None
+    earlier: dict[Path, None] = field(default_factory=dict)
+    """The folders of all files so far, the latest first. They serve only outside any scope."""
     projects: dict[Path, _Project] = field(default_factory=lambda: defaultdict(_Project))
     names: set[str] = field(default_factory=set)
     loaded: dict[tuple[str, str], ModuleType] = field(default_factory=dict)
     """By name and file, so that two files which import one module share it."""
+    imported: dict[str, dict[str, list[str]]] = field(default_factory=lambda: defaultdict(dict))
+    """By file: the tracked modules that it has imported, and where each was found."""
     sources: dict[Path, bytes] = field(default_factory=dict)
     edition: int = 0
 
@@ -62,13 +66,14 @@ class _Tracker:
         if package_path is None:
             spec = None if name in sys.stdlib_module_names else self._top_level(name, scope)
         else:
-            tracked = _is_tracked(sys.modules.get(name.partition(".")[0]))
+            tracked = _is_tracked(sys.modules.get(_top(name)))
             spec = PathFinder.find_spec(name, package_path) if tracked else None
         if spec is None:
             return None
         self.names.add(name)
         spec.loader_state = _TRACKED
-        if target is None and (module := self.loaded.get((name, str(spec.origin)))):
+        module = None if target else self.loaded.get((name, str(spec.origin)))
+        if module and self._fits(str(spec.origin), scope):
             spec.loader = _Loaded(module)  # type: ignore[assignment]
         elif isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path, scope)
@@ -80,41 +85,63 @@ class _Tracker:
         self.loaded |= {(n, file): m for n, m in taken.items() if (file := vars(m).get("__file__"))}
         return taken
 
+    def _fits(self, file: str, scope: Scope) -> bool:
+        """Whether the file, and those that it imported, would import the same in this scope."""
+        files = [file]
+        for importer in files:
+            for name, places in self.imported[importer].items():
+                spec = self._top_level(name, scope)
+                if spec is None or places_of(spec) != places:
+                    return False
+                files += {str(spec.origin)}.difference(files)
+        return True
+
+    def _last_resorts(self) -> list[Path]:
+        folders = [path[-1] for path in self.scopes[0]] if self.scopes else list(self.earlier)
+        added = (e for f in folders for e in self.projects[f].prepended + self.projects[f].appended)
+        return [*folders, *map(Path, added), *filter(None, [self.working_folder])]
+
     def _top_level(self, name: str, scope: Scope) -> ModuleSpec | None:
         """None leaves the name to Python."""
         usual = PathFinder.find_spec(name)
-        places = _places(usual)
+        places = places_of(usual)
         if any(map(is_library, places)):
             return None
         on_path = [Path(place).parent.resolve() for place in places]
-        added = {Path(entry).resolve() for entry in sys.path if entry not in self.callers_path}
-        was_added = bool(scope and added.intersection(on_path))
+        added = (entry for entry in sys.path if scope and entry not in self.paths[0])
+        was_added = any(Path(entry).resolve() in on_path for entry in added)
         if usual and usual.has_location:
             for path in scope:
                 if on_path[0] in map(Path.resolve, path):
-                    return _spec_in(path, name)  # A copy comes before its original.
+                    return spec_in(path, name)  # A copy comes before its original.
             return usual if was_added else None
 
-        beside = {_places(spec)[0]: spec for path in scope if (spec := _spec_in(path, name))}
+        beside = {places_of(spec)[0]: spec for path in scope if (spec := spec_in(path, name))}
         if len(beside) > 1:
             raise InputError(
                 f"{name} could mean {' or '.join(beside)}, since this run has parts from both "
                 "folders; use an import statement, or rename one of the two"
             )
-        spec = next(iter(beside.values()), None) or _spec_in(self.fallback, name)
+        spec = next(iter(beside.values()), None) or spec_in(self._last_resorts(), name)
         if spec is None and was_added:
             spec = ModuleSpec(name, None, is_package=True)
         if spec and not spec.has_location:
-            spec.submodule_search_locations = [*_places(spec), *places]
+            spec.submodule_search_locations = [*places_of(spec), *places]
         return spec
 
 
 _tracker = _Tracker()
 
 
-def fall_back_on(folders: Iterable[Path]) -> None:
-    """Look in these folders for a module that is nowhere else, before any given earlier."""
-    _tracker.fallback = dict.fromkeys(folders) | _tracker.fallback
+def demote_working_folder() -> None:
+    """`python -m` puts it first on the path. Make it the last place to look."""
+    if not sys.flags.safe_path:
+        _tracker.working_folder = Path(sys.path.pop(0))
+        _remember([])
+
+
+def _remember(folders: Iterable[Path]) -> None:
+    _tracker.earlier = dict.fromkeys(folders) | _tracker.earlier
     if _tracker not in sys.meta_path:
         sys.meta_path.insert(0, _tracker)
 
@@ -122,36 +149,39 @@ def fall_back_on(folders: Iterable[Path]) -> None:
 @contextmanager
 def importing_from(scope: Scope) -> Iterator[None]:
     """For loading or running the files that have these search paths."""
-    if not scope or _tracker.scopes[-1:] == [scope]:
+    scopes, paths = _tracker.scopes, _tracker.paths
+    if not scope or scopes[-1:] == [scope]:
         yield
         return
-    fall_back_on(path[-1] for path in scope)
+    _remember(path[-1] for path in scope)
+    projects = [_tracker.projects[path[-1]] for path in scope]
     outer_modules, outer_path = _tracker.take_out(), list(sys.path)
-    if not _tracker.scopes:
-        _tracker.callers_path = outer_path
-    projects, base = [_tracker.projects[path[-1]] for path in scope], _tracker.callers_path
-    sys.path[:] = base
+    if scopes:  # A function of this file may have changed the path just before its import.
+        projects[0].adopt(paths[-1])
+    paths[-1:] = [outer_path]
+    sys.path[:] = paths[0]
     for project in projects:
         sys.path[:] = [*project.prepended, *sys.path, *project.appended]
         for name, module in project.modules.items():
             if all(other.modules.get(name, module) is module for other in projects):
                 sys.modules.setdefault(name, module)
-    _tracker.scopes.append(scope)
+    scopes.append(scope)
+    paths.append(list(sys.path))
     try:
         yield
     finally:
-        _tracker.scopes.pop()
-        modules = _tracker.take_out()
+        scopes.pop()
+        modules, before = _tracker.take_out(), paths.pop()
         if len(projects) == 1:
             projects[0].modules |= modules
-            projects[0].prepended = list(itertools.takewhile(lambda e: e not in base, sys.path))
-            projects[0].appended = [e for e in sys.path if e not in (*base, *projects[0].prepended)]
-        fall_back_on(Path(entry) for entry in sys.path if entry not in base)
+            projects[0].adopt(before)
         sys.path[:] = outer_path
-        # Outside any scope they stay within reach, for the caller to pickle a model's classes.
-        tops = {name.partition(".")[0] for name in outer_modules}
-        free = {n: m for n, m in modules.items() if n.partition(".")[0] not in tops}
-        sys.modules.update(outer_modules | ({} if _tracker.scopes else free))
+        if not scopes:  # The latest stay within reach, for the caller to pickle a model's classes.
+            tops = set(map(_top, modules))
+            outer_modules = {
+                n: m for n, m in outer_modules.items() if _top(n) not in tops
+            } | modules
+        sys.modules.update(outer_modules)
 
 
 def builtins_for(scope: Scope) -> dict[str, Any]:
@@ -162,23 +192,26 @@ def builtins_for(scope: Scope) -> dict[str, Any]:
     ) -> ModuleType:
         with importing_from(scope):
             module = builtins.__import__(name, globals, locals, fromlist, level)
-            found = None if level else sys.modules.get(name.partition(".")[0])
-        if places := _places(getattr(found, "__spec__", None)):
-            _warn_if_passed_over(name.partition(".")[0], places[0], scope)
+            found = None if level else sys.modules.get(_top(name))
+        if places := places_of(getattr(found, "__spec__", None)):
+            if _is_tracked(found) and globals:
+                _tracker.imported[globals.get("__file__")][_top(name)] = places
+            warn_if_passed_over(_top(name), places[0], scope)
         return module
 
     return vars(builtins) | {"__import__": import_in_scope}
 
 
-def path_additions() -> dict[Path, tuple[list[str], list[str]]]:
-    """By folder, what its files have put before and after `sys.path`."""
-    found = {home: (p.prepended, p.appended) for home, p in _tracker.projects.items()}
-    return {home: entries for home, entries in found.items() if any(entries)}
+def known_folders() -> dict[Path, tuple[list[str], list[str]]]:
+    """The folders of users' files so far, and what each put before and after `sys.path`."""
+    projects = {home: _tracker.projects[home] for home in _tracker.earlier}
+    return {home: (project.prepended, project.appended) for home, project in projects.items()}
 
 
-def adopt_path_additions(additions: Mapping[Path, tuple[list[str], list[str]]]) -> None:
-    """For running copies of those files, which would work out other paths from their own."""
-    for home, entries in additions.items():
+def adopt_folders(known: Mapping[Path, tuple[list[str], list[str]]]) -> None:
+    """In a rank: take over those of the process that sent it a request."""
+    _remember(known)
+    for home, entries in known.items():
         _tracker.projects[home].prepended, _tracker.projects[home].appended = entries
 
 
@@ -187,7 +220,7 @@ def forget_edited() -> None:
     if all(file.is_file() and file.read_bytes() == text for file, text in _tracker.sources.items()):
         return
     _tracker.take_out()
-    for table in (_tracker.projects, _tracker.loaded, _tracker.sources):
+    for table in (_tracker.projects, _tracker.loaded, _tracker.imported, _tracker.sources):
         table.clear()
     _tracker.edition += 1
 
@@ -221,6 +254,7 @@ class _Loader(SourceFileLoader):
         return compile(source, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
+        _tracker.imported.pop(self.path, None)
         vars(module)["__builtins__"] = builtins_for(self._scope)
         super().exec_module(module)
 
@@ -238,40 +272,10 @@ class _Loaded:
         sys.modules[blank.__name__] = self.module
 
 
-@functools.cache
-def _warn_if_passed_over(name: str, found: str, scope: Scope) -> None:
-    beside = [place for path in scope for place in _places(_spec_in(path, name))]
-    folders = {folder.resolve() for path in scope for folder in path}
-    if beside and not is_library(found) and Path(found).parent.resolve() not in folders:
-        print(
-            f"warning: `import {name}` gives {found}, which comes first on Python's path, and not "
-            f"{beside[0]}; if you meant that one, rename either",
-            file=sys.stderr,
-        )
-
-
-def _spec_in(folders: Iterable[Path], name: str) -> ModuleSpec | None:
-    """A folder without `__init__.py` counts if it holds Python files, and merges with no other."""
-    folders = list(folders)
-    spec = PathFinder.find_spec(name, list(map(str, folders)))
-    if spec is None or spec.has_location:
-        return spec
-    spec.submodule_search_locations = [str(f / name) for f in folders if _holds_python(f / name)]
-    return spec if spec.submodule_search_locations else None
-
-
-def _holds_python(folder: Path) -> bool:
-    inside = itertools.islice(os.walk(folder), _MOST_FOLDERS)
-    return any(name.endswith(".py") for _, _, names in inside for name in names)
-
-
-def _places(spec: Any) -> Sequence[str]:
-    """A package's folders, or a module's file."""
-    if not isinstance(spec, ModuleSpec):
-        return []
-    return list(spec.submodule_search_locations or [str(spec.origin)] * spec.has_location)
-
-
 def _is_tracked(module: Any) -> bool:
     spec = getattr(module, "__dict__", {}).get("__spec__")
     return getattr(spec, "loader_state", None) is _TRACKED
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]

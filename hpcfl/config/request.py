@@ -15,7 +15,7 @@ import cloudpickle
 
 from hpcfl.config.arguments import savable
 from hpcfl.config.fingerprint import fingerprint
-from hpcfl.config.imports import adopt_path_additions, path_additions
+from hpcfl.config.imports import adopt_folders, known_folders
 from hpcfl.config.kinds import KINDS, part_tables
 from hpcfl.config.overrides import Settings, apply, data_tables, leaves
 from hpcfl.config.user_code import OBJECT_PREFIX
@@ -50,8 +50,8 @@ class PackedRequest:
     """For the user's files and the folders that they import from, the copy to use instead."""
     settings: Settings = field(default_factory=dict)
     """Every option, for writing the folder of a run whose pretraining diverged."""
-    additions: dict[Path, Any] = field(default_factory=path_additions)
-    """What the user's files have added to `sys.path` in the process that packed it."""
+    folders: dict[Path, Any] = field(default_factory=known_folders)
+    """Where the process that packed it has imported the user's code from."""
 
     def unpack(self) -> Request:
         """Objects from Python are pickled by name, and their copy must come before the original."""
@@ -64,7 +64,7 @@ class PackedRequest:
                 sys.path.insert(entries.index(os.path.realpath(original)), str(copy))
             elif original not in with_named_files:
                 sys.path.insert(0, str(copy))
-        adopt_path_additions(self.additions)
+        adopt_folders(self.folders)
         return pickle.loads(self.pickled)
 
 

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcfl.config.imports import Scope, builtins_for, edition
+from hpcfl.config.imports import builtins_for, edition
+from hpcfl.config.module_search import Scope
 from hpcfl.errors import InputError, locate
 from hpcfl.options import suggest
 

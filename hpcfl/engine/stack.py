@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpcfl.engine import local
 from hpcfl.engine.context import Context
@@ -141,7 +141,7 @@ class Stack:
 
     def head(self, features: Tensor) -> Tensor:
         network, head = self.context.network, self.context.network.head
-        if type(head).forward is not nn.Linear.forward or not network.name_of(head.weight):
+        if not network.head_is_plain:
             raise InputError(
                 f"{type(self.context.parts.algorithm).__name__} applies the head by itself, which "
                 "needs a plain Linear layer; remove its weight norm or its own forward"

@@ -1,8 +1,8 @@
-"""Tell a model that has blown up from one whose data is merely on a large scale."""
+"""Tell a global model that has blown up from one whose data is merely on a large scale."""
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 from hpcfl.engine.context import Context
 from hpcfl.engine.evaluation import evaluate
 from hpcfl.errors import DivergedError
+from hpcfl.parts.aggregators import Aggregator
+from hpcfl.parts.checks import redefines
 
 _LARGE_WEIGHT = 4e6
 _GROWTH = 1e6
@@ -20,33 +22,43 @@ class Divergence:
 
     def __init__(self, context: Context, initial_weights: Mapping[str, Tensor]) -> None:
         self._context, self._initial_weights = context, initial_weights
+        parameters = context.network.module.named_parameters()
+        self._trained = [name for name, p in parameters if p.requires_grad and p.numel()]
 
-    def check(self, round: int, losses: Iterable[float], model: Mapping[str, Tensor]) -> None:
-        """Every rank calls this with the same values."""
-        if not all(map(math.isfinite, losses := list(losses))):
-            what = "its loss on held-out data is not finite"
-        elif losses and _is_large(model) and max(losses) > _GROWTH * abs(self._untrained_loss):
-            what = f"its loss is {max(losses):.3g}, and untrained it was {self._untrained_loss:.3g}"
-        else:
+    def check(self, round: int, losses: Sequence[float], model: Mapping[str, Tensor]) -> None:
+        """Every rank calls this with the same values. Most runs stop at `_is_large`."""
+        if not all(map(math.isfinite, losses)):
+            raise _blown_up(round, "its loss on held-out data is not finite")
+        if not (losses and self._is_large(model)):
             return
-        raise DivergedError(
-            f"diverged in round {round}: the model has blown up: {what}. Lower client.lr, "
-            "server.lr or the method's coefficients, set client.clip_norm, or scale the data"
-        )
+        loss, limit = max(losses), _GROWTH * abs(self._untrained_loss)
+        if loss > limit and redefines(self._context.parts.aggregator, Aggregator, "combine"):
+            loss = self._loss_of(model)  # The rule may have kept the clients at fault out of it.
+        if not loss <= limit:
+            what = f"its loss is {loss:.3g}, and untrained it was {self._untrained_loss:.3g}"
+            raise _blown_up(round, what)
+
+    def _is_large(self, model: Mapping[str, Tensor]) -> bool:
+        ends = [end for name in self._trained for end in (model[name].amin(), model[name].amax())]
+        return bool(torch.stack(ends).abs().max() > _LARGE_WEIGHT)
 
     @functools.cached_property
     def _untrained_loss(self) -> float:
-        """On all the training data. Most runs never need it."""
+        return self._loss_of(self._initial_weights)
+
+    def _loss_of(self, model: Mapping[str, Tensor]) -> float:
+        """On all the training data. The network is left as it was."""
         context, network = self._context, self._context.network
         present = network.export()
-        network.load(self._initial_weights)
+        network.load(model)
         with context.clock.section("evaluation"):
             loss = evaluate(network, context.parts.task, context.feed, context.world)["loss"]
         network.load(present)
         return loss
 
 
-def _is_large(model: Mapping[str, Tensor]) -> bool:
-    floats = (t for t in model.values() if t.is_floating_point() and t.numel())
-    extremes = torch.stack([end for tensor in floats for end in (tensor.amin(), tensor.amax())])
-    return bool(extremes.abs().max() > _LARGE_WEIGHT)
+def _blown_up(round: int, what: str) -> DivergedError:
+    return DivergedError(
+        f"diverged in round {round}: the model has blown up: {what}. Lower client.lr, "
+        "server.lr or the method's coefficients, set client.clip_norm, or scale the data"
+    )

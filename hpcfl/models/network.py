@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
@@ -119,10 +120,17 @@ class Network:
                 f"for 3 samples it gave {got}"
             )
         self.output_shape = tuple(output.shape[1:])
-        self.ends_with_head = False
+        self.ends_with_head = self.head_is_plain = False
         if self.head_name is not None:
             with self.watching_head() as seen:
                 self.module(x)
+            if seen and self.name_of(self.head.weight):
+                features = seen[0].to(self.dtype)
+                affine = F.linear(features, self.head.weight, self.head.bias)
+                own = self.head(seen[0])
+                self.head_is_plain = own.shape == affine.shape and torch.allclose(
+                    own.to(affine), affine
+                )
             if len(seen) == 1 and seen[0].ndim == 2:
                 logits = self.head(seen[0])
                 self.ends_with_head = logits.shape == output.shape and any(

@@ -70,7 +70,7 @@ class Run:
         A model from a Python file is built by running the copy of that file in the run folder.
         """
         from hpcfl.config.arguments import check_options
-        from hpcfl.config.imports import fall_back_on, forget_edited, importing_from
+        from hpcfl.config.imports import forget_edited, importing_from
         from hpcfl.config.user_code import find, scope_of
         from hpcfl.models import MODELS
         from hpcfl.runs.code import kept_copies
@@ -79,8 +79,7 @@ class Run:
         given = {k: v for k, v in table.items() if k not in ("name", "init", "head")}
         copies = kept_copies(self)
         forget_edited()
-        fall_back_on(Path(name).parent for name in copies)
-        with importing_from(scope_of(table, copies)):
+        with importing_from(scope_of(self.config, copies)), importing_from(scope_of(table, copies)):
             maker: Any = build or find(table["name"], MODELS, {}, "model.name", copies)
             options = check_options(maker, given, "model", skip=2)
             module = maker(tuple(facts["input_shape"]), facts["outputs"], **options)

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from hpcfl.errors import InputError
 from hpcfl.models.network import Network, row_major
 from hpcfl.stacking.call import Call
 
@@ -107,3 +109,27 @@ class PlainRunner:
         finally:
             for table, key, name, own in places:
                 tensors[name], table[key] = table[key], own
+
+
+@torch.no_grad()
+def refuse_drifting_frozen_parameters(network: Network) -> None:
+    """All of a rank's clients share the frozen parameters, so a change would pass between them.
+
+    One that only the first pass makes, such as a clamp, does no harm.
+    """
+    parameters = dict(network.module.named_parameters())
+    frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
+    if not frozen:
+        return
+    tensors = {name: t[None] for name, t in network.module.named_buffers()}
+    tensors |= {k: p[None] * 1.1 + 1e-3 for k, p in parameters.items() if k not in frozen}
+    runner, x, sums = PlainRunner(network, None), network.example(4)[None], []
+    for _ in range(2):
+        runner(x, Call(tensors, updates_buffers=False))
+        sums.append({k: (float(p.sum()), float(p.float().norm())) for k, p in frozen.items()})
+    for name in frozen:
+        if not np.allclose(sums[0][name], sums[1][name], rtol=1e-6, atol=0, equal_nan=True):
+            raise InputError(
+                f"model.name: forward changes {name}, which is frozen and so shared by all "
+                "clients; make it a buffer, which each client has its own copy of"
+            )

@@ -9,7 +9,7 @@ from hpcfl.models.seeding import seeded
 from hpcfl.stacking.call import Call, Runner
 from hpcfl.stacking.check import check_stacking
 from hpcfl.stacking.operations import NotStackable
-from hpcfl.stacking.plain import PlainRunner, set_mode
+from hpcfl.stacking.plain import PlainRunner, refuse_drifting_frozen_parameters, set_mode
 from hpcfl.stacking.program import Program
 
 
@@ -28,6 +28,8 @@ class StackedRunner:
 
 def make_runner(network: Network) -> Runner:
     """The network must still be on the host."""
+    with seeded(0):
+        refuse_drifting_frozen_parameters(network)
     with seeded(0):
         try:
             check_stacking(network, StackedRunner)

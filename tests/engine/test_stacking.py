@@ -236,6 +236,18 @@ def test_dropout_in_place_that_nothing_else_reads_is_stacked(tmp_path, capsys):
     assert small.same_bits(ours, theirs) and "one at a time" not in capsys.readouterr().out
 
 
+def test_a_frozen_parameter_may_be_clamped_but_may_not_drift(tmp_path):
+    def with_frozen(change):
+        model = Meddling(lambda m: [change(p.data) for p in m.conv.parameters()] and None)
+        model.conv.requires_grad_(False)
+        return model
+
+    clamped = weights(tmp_path / "a", lambda: with_frozen(lambda t: t.clamp_(-0.1, 0.1)))
+    assert clamped["conv.weight"].abs().max() == pytest.approx(0.1)
+    with pytest.raises(hpcfl.InputError, match=r"forward changes conv\.weight.*make it a buffer"):
+        weights(tmp_path / "b", lambda: with_frozen(lambda t: t.mul_(0.99)))
+
+
 def test_a_hook_on_a_parameters_gradient_is_obeyed(tmp_path):
     before = weights(tmp_path / "before", masked_gradient, "rounds=0")["conv.weight"]
     moved = weights(tmp_path / "after", masked_gradient)["conv.weight"] != before

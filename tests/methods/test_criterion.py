@@ -100,6 +100,20 @@ def test_a_method_that_would_skip_the_heads_norm_is_refused(tmp_path):
         small.run(tmp_path, model=normed_head, algorithm="fedsr")
 
 
+def test_a_head_with_its_own_forward_is_refused_only_if_that_differs(tmp_path):
+    def build(shape, classes, factor):
+        class Head(torch.nn.Linear):
+            def forward(self, x):
+                return factor * super().forward(x)
+
+        return torch.nn.Sequential(torch.nn.Linear(shape[0], 5), Head(5, classes))
+
+    options = {"model": build, "algorithm": "fedsr"}
+    assert small.run(tmp_path / "same", "model.factor=1", **options).status == "finished"
+    with pytest.raises(hpcfl.InputError, match="FedSR applies the head by itself"):
+        small.run(tmp_path / "other", "model.factor=2", **options)
+
+
 class Annealed(hpcfl.Criterion):
     def adjust(self, outputs, stack):
         stack.own.calls = stack.own.calls + 1

@@ -4,6 +4,8 @@ import json
 
 import pytest
 import small
+from methods import problems
+from methods.trials import product
 from report.folders import write_run
 
 import hpcfl
@@ -27,6 +29,19 @@ def test_the_run_diverges_and_no_report_averages_it(tmp_path):
 def test_so_does_one_whose_loss_is_huge_but_finite(options, tmp_path):
     with pytest.raises(hpcfl.DivergedError, match=r"blown up: its loss is .*untrained it was 2\.3"):
         hpcfl.run("source=digits", "engine.threads=1", *options.split(), out=tmp_path)
+
+
+def test_faulty_clients_that_the_median_keeps_out_are_no_divergence(tmp_path):
+    """The weights are large, and rightly so."""
+
+    class OneFaulty(hpcfl.Algorithm):
+        def before_training(self, stack):
+            stack.weights = stack.weights + 1e14 * stack.among(0.15).to(stack.sizes)
+
+    data = {k: v * 1e8 if k.startswith("y") else v for k, v in problems.lines().items()}
+    options = {"task": {"name": "regression"}, "server": {"aggregator": "median"}}
+    run = product(tmp_path, model=problems.linear, data=data, algorithm=OneFaulty, **options)
+    assert run.metrics[-1]["train_loss"] > 1e26 and run.result["source_loss"] < 1e17
 
 
 def test_a_diverged_extension_leaves_the_earlier_model(tmp_path):

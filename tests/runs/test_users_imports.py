@@ -1,6 +1,7 @@
 """Each of a user's files gets the modules beside it, whatever else has that name."""
 
 import importlib
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -31,7 +32,7 @@ WAYS = {
 @pytest.fixture(autouse=True)
 def clean_imports(monkeypatch):
     imports._tracker.take_out()  # As in a new process.
-    monkeypatch.setattr(imports._tracker, "fallback", {})
+    monkeypatch.setattr(imports._tracker, "earlier", {})
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     sys.modules.pop("sizes", None)
@@ -172,6 +173,50 @@ def test_an_edit_between_two_runs_is_seen(on_path, tmp_path):
     for width in (3, 5):
         run = small.run(tmp_path / str(width), model=project(tmp_path / "a", width))
         assert width_of(run) == width
+
+
+def test_a_helper_that_two_projects_share_imports_from_each_in_turn(tmp_path):
+    project(tmp_path / "common", 0)
+    (tmp_path / "common/sizes.py").unlink()
+    for name, width in (("a", 3), ("b", 5)):
+        model = project(tmp_path / name, width)
+        (tmp_path / name / "blocks.py").unlink()
+        early = f"{PATH}.append({HERE} + '/../common')\nimport blocks\n"
+        (tmp_path / name / "net.py").write_text(early + BUILD.format(late="pass"))
+        assert width_of(small.run(tmp_path / name / "run", model=model)) == width
+
+
+def test_an_optional_module_is_not_taken_from_an_earlier_run(tmp_path):
+    for name, width in (("a", 3), ("b", 5)):
+        model = project(tmp_path / name, 0)
+        (tmp_path / "a/local_sizes.py").write_text("WIDTH = 3\n")
+        optional = "try: from local_sizes import WIDTH\nexcept ImportError: WIDTH = 5\n"
+        (tmp_path / name / "sizes.py").write_text(optional)
+        assert width_of(small.run(tmp_path / name / "run", model=model)) == width
+
+
+def test_a_function_may_change_the_path_in_a_run_with_parts_from_two_folders(tmp_path):
+    model = project(tmp_path / "models", 5)
+    project(tmp_path / "lib", 3)
+    late = f"{PATH}.insert(0, {str(tmp_path / 'lib')!r}); import blocks"
+    (tmp_path / "models/net.py").write_text(BUILD.format(late=late))
+    (tmp_path / "method.py").write_text(LOGGING.format(early="WIDTH = 0", late="pass"))
+    run = small.run(tmp_path / "run", model=model, algorithm=f"{tmp_path}/method.py:Logging")
+    assert width_of(run) == 3
+
+
+@pytest.mark.slow
+def test_the_latest_loaded_model_can_be_pickled_and_sent_to_ranks(tmp_path):
+    for name in "ab":
+        model = project(tmp_path / name, 3)
+        (tmp_path / name / "blocks.py").write_text(
+            "from torch import nn\nclass make(nn.Linear): pass\n"
+        )
+        run = small.run(tmp_path / name / "run", model=model)
+    loaded = run.model()
+    assert type(pickle.loads(pickle.dumps(loaded))) is type(loaded)
+    again = small.run(tmp_path / "again", "rounds=0", model=lambda *_: loaded, ranks=2)
+    assert small.same_bits(again.weights(), run.weights())
 
 
 def test_a_file_beside_the_model_does_not_hide_an_installed_package(tmp_path):
