@@ -21,6 +21,8 @@ class Hardware:
     dtype: torch.dtype
     low_precision: torch.dtype | None = None
     graphs: bool = False
+    native: bool = False
+    """Whether the kernels in C take the place of torch's, where there is one."""
 
     def describe(self) -> str:
         if self.device.type == "cuda":
@@ -73,7 +75,8 @@ def occupy(options: EngineOptions, world: World) -> Iterator[Hardware]:
         if device.type == "cuda":
             _make_repeatable(device, undo)
         low_precision = torch.bfloat16 if options.precision == "bfloat16" else None
-        yield Hardware(device, dtype, low_precision, options.cuda_graphs and device.type == "cuda")
+        graphs = options.cuda_graphs and device.type == "cuda"
+        yield Hardware(device, dtype, low_precision, graphs, options.kernels == "native")
 
 
 def choose_stack_size(values: int, cohort: int, ranks: int, equal: bool, hardware: Hardware) -> int:

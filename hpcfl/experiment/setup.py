@@ -97,7 +97,7 @@ def build_engine(
     config, parts, train = assembly.config, assembly.parts, source.splits["train"]
     if not any(p.requires_grad for p in network.module.parameters()):
         raise InputError("model.name: the model has no parameter that trains; unfreeze some")
-    clients, runner = len(train.sizes), make_runner(network)
+    clients, runner = len(train.sizes), make_runner(network, hardware.native)
     network.module.to(hardware.device)
     feed = Feed(train, network.inputs, hardware, clock)
     stack_size = world.first(lambda: _stack_size(assembly, network, runner, train, hardware, world))

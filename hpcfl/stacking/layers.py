@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hpcfl.native.convolution import Convolution as NativeConvolution
 from hpcfl.stacking.call import Call
 from hpcfl.stacking.kernels.convolution import Convolution, convolve
-from hpcfl.stacking.kernels.products import affine
+from hpcfl.stacking.kernels.products import affine, multiply
 
 
 def merge(x: Tensor, keep_order: bool = False) -> Tensor:
@@ -33,8 +34,9 @@ def split(x: Tensor, clients: int) -> Tensor:
 class Layer:
     """One of the module's layers. `names` gives each tensor's name in the whole module."""
 
-    def __init__(self, module: nn.Module, names: Mapping[int, str]) -> None:
+    def __init__(self, module: nn.Module, names: Mapping[int, str], native: bool) -> None:
         self.module: Any = module
+        self.native = native
         self.training = module.training
         own = (*module.named_parameters(), *module.named_buffers())
         self.names = {attribute: names[id(tensor)] for attribute, tensor in own}
@@ -77,17 +79,37 @@ class Linear(Layer):
 class Conv2d(Layer):
     pooled = False
     """Whether it also does the 2x2 max pool that follows it."""
+    rectified = False
+    """Whether it also does the ReLU after that. Only a native one does."""
+
+    def suits_native(self, image: torch.Size) -> bool:
+        conv = self.module
+        return (
+            conv.stride == conv.dilation == (1, 1)
+            and conv.groups == 1
+            and NativeConvolution.can_take(image, conv.out_channels, conv.kernel_size)
+        )
 
     def __call__(self, call: Call, x: Tensor) -> Tensor:
         conv, clients = self.module, len(x)
         x, weight, bias = self.operands(x, call)
-        x, padding = merge(x, keep_order=True), conv.padding
-        if isinstance(padding, str) or conv.padding_mode != "zeros":
-            mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-            x, padding = F.pad(x, conv._reversed_padding_repeated_twice, mode), (0, 0)
+        if self.native:
+            x, padding = self._padded(x.flatten(0, 1))
+            x = x.unflatten(0, (clients, -1))
+            product = NativeConvolution(x, weight, padding, self.pooled, self.rectified, call.mask)
+            return multiply(product, x, weight, bias)
+        x, padding = self._padded(merge(x, keep_order=True))
         geometry = Convolution(conv.stride, padding, conv.dilation, conv.groups * clients)
         bias = None if bias is None else bias.flatten()
         return split(convolve(x, weight.flatten(0, 1), bias, geometry, self.pooled), clients)
+
+    def _padded(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
+        """The kernels pad only with zeros, and alike on both sides. Returns what is left to them."""
+        conv = self.module
+        if isinstance(conv.padding, str) or conv.padding_mode != "zeros":
+            mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+            return F.pad(x, conv._reversed_padding_repeated_twice, mode), (0, 0)
+        return x, conv.padding
 
 
 class BatchNorm(Layer):

@@ -35,8 +35,8 @@ class _Step:
 class Program:
     """The module's forward pass in one mode. Raises NotStackable if any operation is unknown."""
 
-    def __init__(self, network: Network, set_mode: Callable[[], None]) -> None:
-        self._network = network
+    def __init__(self, network: Network, set_mode: Callable[[], None], native: bool) -> None:
+        self._network, self._native = network, native
         # Sequential's wrapper lets a bare layer be traced as a layer.
         self._root = nn.Sequential(network.module)
         self._names = {id(tensor): name for name, tensor in network.tensors().items()}
@@ -57,6 +57,7 @@ class Program:
         self.activations = sum(tensor[0].numel() for tensor in tensors)
         """How many values one sample gives rise to."""
         self._pool_in_convolutions()
+        self._rectify_in_convolutions()
         self._plan()
         del self._examples
 
@@ -173,7 +174,10 @@ class Program:
             if ndim < 2 or (kind is nn.Conv2d and ndim != 4):
                 raise NotStackable("takes the batch for one sample")
             is_head = self._network.head_name is not None and function is self._network.head
-            return _Step(node, LAYERS[kind](function, self._names), args, kwargs, is_head)
+            layer = LAYERS[kind](function, self._names, self._native)
+            if isinstance(layer, Conv2d):
+                layer.native &= layer.suits_native(inputs[0].shape[1:])
+            return _Step(node, layer, args, kwargs, is_head)
         return _Step(node, *operations.stacked_form(kind, function, list(args), dict(kwargs), ndim))
 
     def _pool_in_convolutions(self) -> None:
@@ -189,6 +193,20 @@ class Program:
                 ):
                     layer.pooled = True
                     pool.function, pool.args, pool.kwargs = lambda x: x, [source], {}
+
+    def _rectify_in_convolutions(self) -> None:
+        """A native convolution takes over a ReLU that alone reads it, or reads its pool."""
+        functions = {step.node: step.function for step in self._steps}
+        for relu in self._steps:
+            if self._kind(relu.node) in operations.RELU:
+                source = origin = relu.args[0]
+                if pooled := self._kind(source) in operations.MAX_POOL:
+                    origin = source.args[0]
+                layer = functions.get(origin)
+                fits = isinstance(layer, Conv2d) and layer.native and layer.pooled == pooled
+                if fits and len(source.users) == 1:
+                    layer.rectified = True
+                    relu.function, relu.args, relu.kwargs = lambda x: x, [source], {}
 
     def _plan(self) -> None:
         """Free each value after its last use, and find the weights that one layer alone uses."""

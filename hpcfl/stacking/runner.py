@@ -16,9 +16,9 @@ from hpcfl.stacking.program import Program
 class StackedRunner:
     obstacle: str | None = None
 
-    def __init__(self, network: Network) -> None:
-        self._training = Program(network, lambda: set_mode(network, True))
-        self._measuring = Program(network, lambda: set_mode(network, False))
+    def __init__(self, network: Network, native: bool = False) -> None:
+        self._training = Program(network, lambda: set_mode(network, True), native)
+        self._measuring = Program(network, lambda: set_mode(network, False), native)
         self.linear_rows: Mapping[str, int] = self._training.linear_rows
         self.activations = self._training.activations
 
@@ -26,13 +26,13 @@ class StackedRunner:
         return (self._training if call.training else self._measuring)(x, call)
 
 
-def make_runner(network: Network) -> Runner:
+def make_runner(network: Network, native: bool = False) -> Runner:
     """The network must still be on the host."""
     with seeded(0):
         refuse_drifting_frozen_parameters(network)
     with seeded(0):
         try:
-            check_stacking(network, StackedRunner)
-            return StackedRunner(network)
+            check_stacking(network, lambda copy: StackedRunner(copy, native))
+            return StackedRunner(network, native)
         except NotStackable as reason:
             return PlainRunner(network, str(reason))

@@ -23,7 +23,15 @@ class Product(Protocol):
     def bias_gradient(self, dy: Tensor) -> Tensor: ...
 
 
-def multiply(product: Product, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+class JointProduct(Protocol):
+    """One that finds the gradients of the weight and the bias in the same pass."""
+
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor: ...
+    def input_gradient(self, dy: Tensor, w: Tensor, like_x: Tensor) -> Tensor: ...
+    def parameter_gradients(self, dy: Tensor, x: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+def multiply(product: Product | JointProduct, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     return _Forward.apply(x, w, bias, product)
 
 
@@ -56,12 +64,8 @@ class _Forward(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         (x, w), needs = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            _InputGradient.apply(dy, w, x.detach(), ctx.product) if needs[0] else None,
-            _WeightGradient.apply(dy, x, w.detach(), ctx.product) if needs[1] else None,
-            ctx.product.bias_gradient(dy) if needs[2] else None,
-            None,
-        )
+        dx = _InputGradient.apply(dy, w, x.detach(), ctx.product) if needs[0] else None
+        return dx, *_parameter_gradients(ctx.product, dy, x, w, needs[1], needs[2]), None
 
 
 class _InputGradient(Function):
@@ -74,12 +78,20 @@ class _InputGradient(Function):
     @staticmethod
     def backward(ctx: Any, ddx: Tensor) -> Gradients:
         (dy, w), needs = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            _Forward.apply(ddx, w, None, ctx.product) if needs[0] else None,
-            _WeightGradient.apply(dy, ddx, w.detach(), ctx.product) if needs[1] else None,
-            None,
-            None,
-        )
+        ddy = _Forward.apply(ddx, w, None, ctx.product) if needs[0] else None
+        return ddy, *_parameter_gradients(ctx.product, dy, ddx, w, needs[1], False), None
+
+
+def _parameter_gradients(
+    product: Any, dy: Tensor, x: Tensor, w: Tensor, of_weight: bool, of_bias: bool
+) -> Gradients:
+    if hasattr(product, "parameter_gradients") and (of_weight or of_bias):
+        dw, db = _JointGradient.apply(dy, x, product)
+        return dw if of_weight else None, db if of_bias else None
+    return (
+        _WeightGradient.apply(dy, x, w.detach(), product) if of_weight else None,
+        product.bias_gradient(dy) if of_bias else None,
+    )
 
 
 class _WeightGradient(Function):
@@ -91,10 +103,25 @@ class _WeightGradient(Function):
 
     @staticmethod
     def backward(ctx: Any, ddw: Tensor) -> Gradients:
-        (dy, x), needs = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            _Forward.apply(x, ddw, None, ctx.product) if needs[0] else None,
-            _InputGradient.apply(dy, ddw, x.detach(), ctx.product) if needs[1] else None,
-            None,
-            None,
-        )
+        return *_through_parameters(ctx, ddw, None), None, None
+
+
+class _JointGradient(Function):
+    @staticmethod
+    def forward(ctx: Any, dy: Tensor, x: Tensor, product: JointProduct) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(dy, x)
+        ctx.product = product
+        return product.parameter_gradients(dy, x)
+
+    @staticmethod
+    def backward(ctx: Any, ddw: Tensor, ddb: Tensor) -> Gradients:
+        return *_through_parameters(ctx, ddw, ddb), None
+
+
+def _through_parameters(ctx: Any, ddw: Tensor, ddb: Tensor | None) -> Gradients:
+    """From the slopes at the parameters' gradients to those at `dy` and `x`."""
+    (dy, x), needs = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        _Forward.apply(x, ddw, ddb, ctx.product) if needs[0] else None,
+        _InputGradient.apply(dy, ddw, x.detach(), ctx.product) if needs[1] else None,
+    )

@@ -1,0 +1,75 @@
+"""Find the compiled kernels that suit this processor, and call them."""
+
+import ctypes
+import functools
+import importlib.util
+import platform
+
+import torch
+
+from hpcfl.native.build import INSTRUCTION_SETS, PRECISIONS, library_name
+
+DTYPES = {torch.float32: 32, torch.float64: 64}
+
+
+@functools.cache
+def instruction_set() -> str | None:
+    """The widest that this processor has and that was built. None if there is none."""
+    built = (name for name in _supported() if all(_path(name, bits) for bits in PRECISIONS))
+    return next(built, None)
+
+
+def obstacle() -> str | None:
+    """Why this process cannot use the kernels, or None if it can."""
+    if not _supported():
+        return "they need a processor with AVX2, AVX-512 or NEON"
+    if instruction_set() is None:
+        return "they were not built; install hpcfl again with a C compiler (gcc or clang) on PATH"
+    try:
+        for precision in PRECISIONS:
+            load(precision)
+    except OSError as error:
+        return f"they cannot be loaded ({error}); install hpcfl again on this machine"
+    return None
+
+
+@functools.cache
+def load(precision: int) -> ctypes.CDLL:
+    return ctypes.CDLL(_path(str(instruction_set()), precision))
+
+
+class Job(ctypes.Structure):
+    """The arguments of a kernel, as the C declares them. The first is always `threads`."""
+
+    def run(self, kernel: str, dtype: torch.dtype) -> None:
+        self.threads = torch.get_num_threads()
+        if getattr(load(DTYPES[dtype]), kernel)(ctypes.byref(self)):
+            raise MemoryError(f"no memory is left for the kernel {kernel}")
+
+
+def fields(names: str) -> list[tuple[str, type]]:
+    """For a `Job`. `*name` is a pointer, `name.` a double, and a bare name a long."""
+
+    def kind(name: str) -> type:
+        if name.startswith("*"):
+            return ctypes.c_void_p
+        return ctypes.c_double if name.endswith(".") else ctypes.c_long
+
+    return [(name.strip("*."), kind(name)) for name in ("threads", *names.split())]
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _supported() -> list[str]:
+    """torch has asked the processor already, and obeys ATEN_CPU_CAPABILITY."""
+    if platform.machine() in INSTRUCTION_SETS["neon"].machines:
+        return ["neon"]
+    sets = {"AVX2": ["avx2"], "AVX512": ["avx512", "avx2"]}
+    return sets.get(torch.backends.cpu.get_cpu_capability(), [])
+
+
+def _path(instructions: str, precision: int) -> str | None:
+    found = importlib.util.find_spec(f"hpcfl.native.{library_name(instructions, precision)}")
+    return found.origin if found else None
