@@ -9,6 +9,7 @@ from torch import Tensor
 from hpcfl.data.options import InputOptions
 from hpcfl.data.store import Store
 from hpcfl.errors import InputError
+from hpcfl.native.elementwise import convert_pixels
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,24 @@ class Inputs:
     def augments(self) -> bool:
         return self.options.flip or self.options.crop > 0
 
-    def __call__(self, x: Tensor, dtype: torch.dtype, draws: Tensor | None = None) -> Tensor:
-        """x: [samples, ...] as stored. draws: [samples, 3] in 0-1, to augment with."""
+    def __call__(
+        self, x: Tensor, dtype: torch.dtype, draws: Tensor | None = None, native: bool = False
+    ) -> Tensor:
+        """x: [samples, ...] as stored. draws: [samples, 3] in 0-1, to augment with.
+
+        The `native` kernel gives the same bits.
+        """
         if not self.images:
             return x.long() if self.options.tokens else x.to(dtype)
-        x = x.to(dtype).div_(255) if x.dtype == torch.uint8 else x.to(dtype, copy=True)
+        moments = self._mean_and_std(dtype, x.device)
+        if x.dtype != torch.uint8:
+            x = x.to(dtype, copy=True)
+        elif not native:
+            x = x.to(dtype).div_(255)
+        elif x.shape[1:] == self.shape and draws is None:
+            return convert_pixels(x, dtype, moments)
+        else:
+            x = convert_pixels(x, dtype)
         if (x.shape[1], self.shape[0]) == (3, 1):
             x = 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]  # ITU-R BT.601 luma
         if x.shape[2:] != self.shape[1:]:
@@ -69,16 +83,22 @@ class Inputs:
             x = F.interpolate(x, self.shape[1:], mode="bilinear", antialias=shrinks)
         if draws is not None:
             x = self._augment(x, draws)
-        if self.options.mean != 0 or self.options.std != 1:
-            mean, std = (
-                torch.tensor(value, dtype=dtype).view(-1, 1, 1).to(x.device, non_blocking=True)
-                for value in (self.options.mean, self.options.std)
-            )
+        if moments:
+            mean, std = moments
             # Grey images become coloured last, unless each channel has its own numbers.
             if max(len(mean), len(std)) > x.shape[1]:
                 x = x.repeat(1, self.shape[0], 1, 1)
             x.sub_(mean).div_(std)
         return x.expand(-1, *self.shape)
+
+    def _mean_and_std(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        """Empty if they would change nothing."""
+        if self.options.mean == 0 and self.options.std == 1:
+            return []
+        return [
+            torch.tensor(value, dtype=dtype).view(-1, 1, 1).to(device, non_blocking=True)
+            for value in (self.options.mean, self.options.std)
+        ]
 
     def _augment(self, x: Tensor, draws: Tensor) -> Tensor:
         if self.options.flip:

@@ -30,7 +30,8 @@ def visit_cohort(
     `purpose` is part of the key of the random draws in `work`, so renaming one changes results.
     """
     device = context.hardware.device
-    outbox, before = Outbox(plan.cohort, plan.client_weights, device), _versions(state)
+    outbox = Outbox(plan.cohort, plan.client_weights, device, context.hardware.native)
+    before = _versions(state)
     try:
         for clients in plan.stacks[context.world.rank]:
             kept = state.clients.read(clients, device)

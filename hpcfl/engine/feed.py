@@ -67,8 +67,8 @@ class Feed:
             arrays = {name: array[index] for name, array in self._resident.items()}
         else:
             arrays = {name: self.put(self.split.take(name, rows)) for name in self.split.names}
-        dtype = self._hardware.dtype
-        x = self._inputs(arrays.pop("x"), dtype, None if draws is None else self.put(draws))
+        dtype, on_device = self._hardware.dtype, None if draws is None else self.put(draws)
+        x = self._inputs(arrays.pop("x"), dtype, on_device, self._hardware.native)
         return {"x": x} | {
             k: v.to(dtype) if v.is_floating_point() else v for k, v in arrays.items()
         }

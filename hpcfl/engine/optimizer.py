@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from hpcfl.native.elementwise import lie_alike, take_step
+
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
 
@@ -16,6 +18,7 @@ class Optimizer:
     lr: float
     momentum: float = 0.0
     weight_decay: float = 0.0
+    native: bool = False
     _steps: int = 0
     _moments: dict[str, list[Tensor]] = field(default_factory=dict)
 
@@ -23,23 +26,30 @@ class Optimizer:
     def step(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
         """Change the weights in place. The gradients are left as they are."""
         self._steps += 1
+        rate, epsilon, betas = self.lr, 0.0, (self.momentum, 0.0)
+        if adam := self.kind == "adam":
+            correction = math.sqrt(1 - _BETA2**self._steps)
+            rate = self.lr * correction / (1 - _BETA1**self._steps)
+            epsilon, betas = _EPSILON * correction, (_BETA1, _BETA2)
         for name, gradient in gradients.items():
             weight = weights[name]
+            moments = self._state(name, weight, 2 if adam else int(self.momentum > 0))
+            if self.native and lie_alike(weight, gradient, *moments):
+                take_step(weight, gradient, moments, rate, self.weight_decay, betas, epsilon)
+                continue
             if self.weight_decay:
                 gradient = gradient.add(weight, alpha=self.weight_decay)
-            if self.kind == "adam":
-                m, v = self._state(name, weight, 2)
+            if adam:
+                m, v = moments
                 m.lerp_(gradient, 1 - _BETA1)
                 v.mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
-                correction = math.sqrt(1 - _BETA2**self._steps)
-                rate = self.lr * correction / (1 - _BETA1**self._steps)
-                weight.addcdiv_(m, v.sqrt().add_(_EPSILON * correction), value=-rate)
+                weight.addcdiv_(m, v.sqrt().add_(epsilon), value=-rate)
             elif self.momentum:
-                (velocity,) = self._state(name, weight, 1)
+                (velocity,) = moments
                 torch.add(gradient, velocity, alpha=self.momentum, out=velocity)
-                weight.add_(velocity, alpha=-self.lr)
+                weight.add_(velocity, alpha=-rate)
             else:
-                weight.add_(gradient, alpha=-self.lr)
+                weight.add_(gradient, alpha=-rate)
 
     def _state(self, name: str, weight: Tensor, count: int) -> list[Tensor]:
         if name not in self._moments:

@@ -72,7 +72,7 @@ class Linear(Layer):
     def __call__(self, call: Call, x: Tensor) -> Tensor:
         rows, weight, bias = self.operands(x.flatten(1, -2), call)
         stand_in = call.stand_ins.get(self.names["weight"])
-        y = stand_in(rows, bias) if stand_in else affine(rows, weight, bias)
+        y = stand_in(rows, bias) if stand_in else affine(rows, weight, bias, self.native)
         return y.unflatten(1, x.shape[1:-1]) if x.ndim > 3 else y
 
 

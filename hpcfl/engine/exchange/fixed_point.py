@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor
 
+from hpcfl.native.elementwise import add_fixed_point
+
 _BITS = 40
 """The units of two neighbouring words are this many bits apart."""
 _CAPACITY = 62
@@ -24,7 +26,9 @@ _BLOCK = 1 << 16
 Words = dict[int, Tensor]
 
 
-def add(words: Words, term: Tensor, factor: float, peak: float, share: float) -> None:
+def add(
+    words: Words, term: Tensor, factor: float, peak: float, share: float, native: bool = False
+) -> None:
     """Add `factor * term`, which is flat and whose largest magnitude is `peak`.
 
     `share` is this term's part of the words' capacity: those of all terms make at most 1.
@@ -39,6 +43,9 @@ def add(words: Words, term: Tensor, factor: float, peak: float, share: float) ->
     for number in numbers:
         if number not in words:
             words[number] = torch.zeros_like(term, dtype=torch.int64)
+    if native:
+        add_fixed_point([words[n] for n in numbers], term, factor / _unit(top), 2.0**_BITS)
+        return
     for block in blocks(term):
         scaled = (term[block] if single else term[block].double()) * (factor / _unit(top))
         if single:

@@ -43,8 +43,10 @@ class NotFinite(Exception):
 
 
 class Outbox:
-    def __init__(self, cohort: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
-        self.cohort, self._weights, self._device = cohort, weights, device
+    def __init__(
+        self, cohort: np.ndarray, weights: np.ndarray, device: torch.device, native: bool = False
+    ) -> None:
+        self.cohort, self._weights, self._device, self._native = cohort, weights, device, native
         self.specs: dict[str, Spec] = {}
         self.totals: dict[tuple[str, int], fixed_point.Words] = defaultdict(dict)
         """By name and number of tensor. What is not a sum has one float64 tensor, as word 0."""
@@ -139,7 +141,8 @@ class Outbox:
         if not all(map(math.isfinite, peaks)):
             raise _blame(name, value, clients)
         for (number, term), peak in zip(terms.items(), peaks, strict=True):
-            fixed_point.add(self.totals[name, number], term, factor, peak * factor, share)
+            words = self.totals[name, number]
+            fixed_point.add(words, term, factor, peak * factor, share, self._native)
 
     def _declare(self, name: str, value: Value, kind: Literal["sum", "max"], double: bool) -> None:
         shapes = tuple((key, tuple(t.shape[1:])) for key, t in _tensors(value).items())

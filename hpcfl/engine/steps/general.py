@@ -28,8 +28,9 @@ class GeneralStep:
     def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
         options = self._options = stack.context.client
         self._algorithm = algorithm
+        native = stack.context.hardware.native
         self._optimizer = Optimizer(
-            options.optimizer, stack.lr, options.momentum, options.weight_decay
+            options.optimizer, stack.lr, options.momentum, options.weight_decay, native
         )
         # They must exist before the stack shrinks, for the shorter ones to share their memory.
         stack.state.weights = stack.state.weights or stack.start.map(trainable)

@@ -16,6 +16,7 @@ from hpcfl.engine.feed import BatchOrder
 from hpcfl.engine.optimizer import Optimizer
 from hpcfl.engine.stack_state import trainable
 from hpcfl.engine.steps.general import GeneralStep
+from hpcfl.native import matrices
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.vector import Vector
 from hpcfl.parts.views import Batch
@@ -30,7 +31,8 @@ class FusedStep(GeneralStep):
 
     def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
         super().__init__(stack, algorithm, order)
-        self._layers = {k: FusedLinear(stack.weights[k]) for k in stack.context.runner.linear_rows}
+        names, native = stack.context.runner.linear_rows, stack.context.hardware.native
+        self._layers = {name: FusedLinear(stack.weights[name], native) for name in names}
 
     def __call__(self, stack: Stack, batch: Batch) -> Tensor:
         layers, weights = self._layers, stack.weights
@@ -53,8 +55,9 @@ class LowRankStep(FusedStep):
 
     def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
         clients, samples = len(stack.clients), int(order.counts.max(1).sum())
+        native = stack.context.hardware.native
         self._low_rank = {
-            name: LowRankLinear(stack.start[name][0], clients, samples * rows)
+            name: LowRankLinear(stack.start[name][0], native, clients, samples * rows)
             for name, rows in stack.context.runner.linear_rows.items()
             if clients > 1
             and name not in stack.context.traffic.personal
@@ -74,26 +77,29 @@ class LowRankStep(FusedStep):
 class FusedLinear:
     """Stands in for one layer's product, and adds each step straight to the clients' weights."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight.detach()
+    def __init__(self, weight: Tensor, native: bool) -> None:
+        self._weight, self._native = weight.detach(), native
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         self.x, self.y = x.detach(), self._product(x, bias).requires_grad_()
         return self.y
 
     def step(self, dy: Tensor, sgd: Optimizer) -> None:
-        decay = 1 - sgd.lr * sgd.weight_decay
-        self._weight[: len(dy)].baddbmm_(dy.mT, self.x, beta=decay, alpha=-sgd.lr)
+        decay, weight = 1 - sgd.lr * sgd.weight_decay, self._weight[: len(dy)]
+        if self._native and matrices.pays(dy.shape[1], weight.shape):
+            matrices.add_product(weight, dy.mT, self.x, beta=decay, alpha=-sgd.lr)
+        else:
+            weight.baddbmm_(dy.mT, self.x, beta=decay, alpha=-sgd.lr)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return affine(x, self._weight[: len(x)], bias)
+        return affine(x, self._weight[: len(x)], bias, self._native)
 
 
 class LowRankLinear(FusedLinear):
     """Keeps client k's weight as `start + changes[k]^T inputs[k]`, with a row for each sample."""
 
-    def __init__(self, start: Tensor, clients: int, rows: int) -> None:
-        super().__init__(start)  # [out, in]
+    def __init__(self, start: Tensor, native: bool, clients: int, rows: int) -> None:
+        super().__init__(start, native)  # [out, in]
         self._changes, self._inputs = (start.new_zeros(clients, rows, n) for n in start.shape)
         self._used = 0
 
@@ -113,8 +119,18 @@ class LowRankLinear(FusedLinear):
         return (changes.flatten(0, 1).T @ self._inputs.flatten(0, 1))[None]
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self._native:
+            return self._native_product(x, bias)
         y = x.contiguous() @ self._weight.T
         if self._used:
             seen = (slice(len(x)), slice(self._used))
             y = y.baddbmm(affine(x, self._inputs[seen], None), self._changes[seen])
+        return y if bias is None else y + bias[:, None]
+
+    def _native_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = affine(x.flatten(0, 1)[None], self._weight[None], None, True).view(*x.shape[:2], -1)
+        if self._used:
+            seen = (slice(len(x)), slice(self._used))
+            overlaps = affine(x, self._inputs[seen], None, True)
+            return y + affine(overlaps, self._changes[seen].mT, bias, True)
         return y if bias is None else y + bias[:, None]

@@ -11,9 +11,11 @@
 #if REAL_BITS == 32
 typedef float real;
 typedef int32_t whole;
+#define ROOT __builtin_sqrtf
 #else
 typedef double real;
 typedef int64_t whole;
+#define ROOT __builtin_sqrt
 #endif
 
 #define LANES (VECTOR_BITS / REAL_BITS)
@@ -61,6 +63,14 @@ INLINE vector only(wholes lanes, vector v) { return (vector)(lanes & (wholes)v);
 INLINE wholes choose(wholes lanes, wholes a, wholes b) { return (lanes & a) | (~lanes & b); }
 INLINE vector even_lanes(vector a, vector b) { return SHUFFLE(wholes, a, b, FROM(0, 2)); }
 INLINE vector odd_lanes(vector a, vector b) { return SHUFFLE(wholes, a, b, FROM(1, 2)); }
+
+/* Or GCC reads the vector from memory again at each use. */
+INLINE vector in_register(vector v) {
+#if defined(__AVX2__) && (VECTOR_BITS <= 256 || defined(__AVX512F__))
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
 
 /* Four partial sums of a vector's lanes. */
 INLINE quad fold(vector v) {

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from hpcfl.native import matrices
+
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -35,9 +37,10 @@ def multiply(product: Product | JointProduct, x: Tensor, w: Tensor, bias: Tensor
     return _Forward.apply(x, w, bias, product)
 
 
-def affine(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+def affine(x: Tensor, w: Tensor, bias: Tensor | None, native: bool = False) -> Tensor:
     """[clients, samples, in] -> [clients, samples, out]"""
-    return multiply(_Matrices(), x, w, bias)
+    suits = native and matrices.pays(x.shape[1], w.shape[1:])
+    return multiply(_NativeMatrices() if suits else _Matrices(), x, w, bias)
 
 
 class _Matrices:
@@ -52,6 +55,17 @@ class _Matrices:
 
     def bias_gradient(self, dy: Tensor) -> Tensor:
         return dy.sum(1)
+
+
+class _NativeMatrices(_Matrices):
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        return matrices.product(x, w.mT, bias)
+
+    def input_gradient(self, dy: Tensor, w: Tensor, like_x: Tensor) -> Tensor:
+        return matrices.product(dy, w)
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor:
+        return matrices.product(dy.mT, x)
 
 
 class _Forward(Function):

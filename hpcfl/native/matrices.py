@@ -1,0 +1,45 @@
+"""A matrix product for each client, for the small ones that Linear layers come to."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from hpcfl.native.library import Job, address, fields
+
+
+class _Matrices(Job):
+    _fields_ = fields(
+        "clients rows columns depth *a a_client a_row a_depth *b b_client b_depth b_column "
+        "*out out_client out_row *bias bias_client alpha. beta."
+    )
+
+
+def pays(rows: int, weight: Sequence[int]) -> bool:
+    """For a Linear layer. With many rows, torch's library earns back its copies."""
+    return 0 < rows <= 48 and 0 not in weight
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[clients, rows, depth] times [clients, depth, columns], plus [clients, columns]."""
+    return add_product(a.new_empty(*a.shape[:2], b.shape[2]), a, b, bias, beta=0)
+
+
+def add_product(
+    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, alpha: float = 1, beta: float = 1
+) -> Tensor:
+    """As `out.baddbmm_`, which autograd does not see. The rows of `out` must be contiguous."""
+    (clients, rows, columns), depth = out.shape, a.shape[2]
+    shapes = (a, (clients, rows, depth)), (b, (clients, depth, columns)), (bias, (clients, columns))
+    if any(t is not None and (t.shape != shape or t.dtype != out.dtype) for t, shape in shapes):
+        raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
+    if not (depth and out[:1, :1].is_contiguous()):
+        raise ValueError("the product needs some depth, and contiguous rows to write to")
+    if 1 not in b.stride()[1:]:
+        b = b.contiguous()
+    bias = bias if bias is None or bias.stride(1) == 1 else bias.contiguous()
+    steps = (address(a), *a.stride(), address(b), *b.stride(), address(out), *out.stride()[:2])
+    biases = (address(bias), 0 if bias is None else bias.stride(0))
+    if out.numel():
+        job = _Matrices(0, clients, rows, columns, depth, *steps, *biases, alpha, beta)
+        job.run("multiply_matrices", out.dtype)
+    return out
