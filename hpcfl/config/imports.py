@@ -25,6 +25,8 @@ from hpcfl.errors import InputError, is_library
 
 _TRACKED = object()
 """The `loader_state` in a tracked module's spec."""
+_Imports = dict[str, tuple[list[str], ModuleType | None]]
+"""By top-level name: where it was found, if anywhere, and the module, unless it failed to load."""
 
 
 @dataclass
@@ -56,8 +58,8 @@ class _Tracker:
     names: set[str] = field(default_factory=set)
     loaded: dict[tuple[str, str], ModuleType] = field(default_factory=dict)
     """By name and file, so that two files which import one module share it."""
-    imported: dict[str, dict[str, list[str]]] = field(default_factory=lambda: defaultdict(dict))
-    """By file: the tracked modules that it has imported, and where each was found."""
+    imported: dict[ModuleType, _Imports] = field(default_factory=lambda: defaultdict(dict))
+    """What each module has asked for. A package and all its submodules have one table."""
     sources: dict[Path, bytes] = field(default_factory=dict)
     edition: int = 0
 
@@ -73,7 +75,7 @@ class _Tracker:
         self.names.add(name)
         spec.loader_state = _TRACKED
         module = None if target else self.loaded.get((name, str(spec.origin)))
-        if module and self._fits(str(spec.origin), scope):
+        if module and self._fits(module, scope):
             spec.loader = _Loaded(module)  # type: ignore[assignment]
         elif isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path, scope)
@@ -85,15 +87,23 @@ class _Tracker:
         self.loaded |= {(n, file): m for n, m in taken.items() if (file := vars(m).get("__file__"))}
         return taken
 
-    def _fits(self, file: str, scope: Scope) -> bool:
-        """Whether the file, and those that it imported, would import the same in this scope."""
-        files = [file]
-        for importer in files:
-            for name, places in self.imported[importer].items():
-                spec = self._top_level(name, scope)
-                if spec is None or places_of(spec) != places:
+    def note(self, imports: _Imports, name: str, scope: Scope) -> None:
+        """Note what an import of this top-level name has just given."""
+        module = sys.modules.get(name)
+        if module is None:
+            imports[name] = places_of(self._top_level(name, scope)), None
+        elif _is_tracked(module):
+            imports[name] = places_of(module.__spec__), module
+
+    def _fits(self, module: ModuleType, scope: Scope) -> bool:
+        """Whether the module, and those that it imported, would import the same in this scope."""
+        modules = [module]
+        for importer in modules:
+            for name, (places, found) in self.imported[importer].items():
+                if places_of(self._top_level(name, scope)) != places:
                     return False
-                files += {str(spec.origin)}.difference(files)
+                if found and found not in modules:
+                    modules.append(found)
         return True
 
     def _last_resorts(self) -> list[Path]:
@@ -184,18 +194,25 @@ def importing_from(scope: Scope) -> Iterator[None]:
         sys.modules.update(outer_modules)
 
 
-def builtins_for(scope: Scope) -> dict[str, Any]:
+def builtins_for(scope: Scope, imports: _Imports | None = None) -> dict[str, Any]:
     """For a module whose import statements must find the same modules whenever they run."""
 
     def import_in_scope(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
+        asked = [] if level else [name]
         with importing_from(scope):
-            module = builtins.__import__(name, globals, locals, fromlist, level)
+            try:
+                module = builtins.__import__(name, globals, locals, fromlist, level)
+            except ImportError as error:
+                asked.append(error.name or "")  # It may be one that the module itself imports.
+                raise
+            finally:
+                if imports is not None:
+                    for top in filter(None, map(_top, asked)):
+                        _tracker.note(imports, top, scope)
             found = None if level else sys.modules.get(_top(name))
         if places := places_of(getattr(found, "__spec__", None)):
-            if _is_tracked(found) and globals:
-                _tracker.imported[globals.get("__file__")][_top(name)] = places
             warn_if_passed_over(_top(name), places[0], scope)
         return module
 
@@ -254,8 +271,9 @@ class _Loader(SourceFileLoader):
         return compile(source, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        _tracker.imported.pop(self.path, None)
-        vars(module)["__builtins__"] = builtins_for(self._scope)
+        package = sys.modules.get(_top(self.name), module)
+        imports = _tracker.imported[module] = _tracker.imported[package]
+        vars(module)["__builtins__"] = builtins_for(self._scope, imports)
         super().exec_module(module)
 
 
@@ -270,6 +288,9 @@ class _Loaded:
 
     def exec_module(self, blank: ModuleType) -> None:
         sys.modules[blank.__name__] = self.module
+        # Its package may be new: one without `__init__.py` is made for each project.
+        package = sys.modules.get(_top(blank.__name__), self.module)
+        _tracker.imported[package] |= _tracker.imported[self.module]
 
 
 def _is_tracked(module: Any) -> bool:

@@ -144,7 +144,7 @@ class Stack:
         if not network.head_is_plain:
             raise InputError(
                 f"{type(self.context.parts.algorithm).__name__} applies the head by itself, which "
-                "needs a plain Linear layer; remove its weight norm or its own forward"
+                "needs a plain Linear layer; remove its weight norm, its hooks or its own forward"
             )
 
         def stacked(own: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """A user's module together with what hpcfl must know about it: its head, features and outputs."""
 
+import functools
 import itertools
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -56,6 +59,27 @@ class Network:
         if self.head_name is None:
             raise InputError("model.head: this needs a head, and the model has no Linear layer")
         return self.module.get_submodule(self.head_name)  # type: ignore[return-value]
+
+    @functools.cached_property
+    def head_is_plain(self) -> bool:
+        """Whether `F.linear` with the head's weight and bias can take the head's place."""
+        head = self.head
+        if not all(self.name_of(t) for t in (head.weight, head.bias) if t is not None):
+            return False
+        # A forward pre-hook does no harm: the features are what it returns.
+        hooked = head._forward_hooks or head._backward_hooks or head._backward_pre_hooks
+        if getattr(head.forward, "__func__", None) is nn.Linear.forward and not hooked:
+            return True
+        modes = {layer: layer.training for layer in head.modules()}
+        try:
+            with seeded(0, head.weight.device), torch.enable_grad():
+                trials = itertools.product((True, False), (1e-3, 1.0, 1e3))
+                return all(self._head_acts_plainly(*trial) for trial in trials)
+        except Exception:  # Such as features that only its own forward can make fit.
+            return False
+        finally:
+            for layer, training in modes.items():
+                layer.training = training
 
     def tensors(self) -> dict[str, Tensor]:
         """Every parameter and buffer. One that is tied to another appears once."""
@@ -120,22 +144,44 @@ class Network:
                 f"for 3 samples it gave {got}"
             )
         self.output_shape = tuple(output.shape[1:])
-        self.ends_with_head = self.head_is_plain = False
+        self.ends_with_head = False
         if self.head_name is not None:
             with self.watching_head() as seen:
                 self.module(x)
-            if seen and self.name_of(self.head.weight):
-                features = seen[0].to(self.dtype)
-                affine = F.linear(features, self.head.weight, self.head.bias)
-                own = self.head(seen[0])
-                self.head_is_plain = own.shape == affine.shape and torch.allclose(
-                    own.to(affine), affine
-                )
+            self._features_shape = seen[-1].shape if seen else (3, self.head.in_features)
             if len(seen) == 1 and seen[0].ndim == 2:
                 logits = self.head(seen[0])
                 self.ends_with_head = logits.shape == output.shape and any(
                     torch.allclose(output, form) for form in (logits, logits.log_softmax(1))
                 )
+
+    def _head_acts_plainly(self, training: bool, scale: float) -> bool:
+        """At random weights: the same output and gradients, and no use of random numbers."""
+        head, device = self.head.train(training), self.head.weight.device
+        given = (head.weight.new_empty(self._features_shape), head.weight, head.bias)
+        x, *weights = (scale * torch.randn_like(t).requires_grad_() for t in given if t is not None)
+        tensors = {name: buffer.clone() for name, buffer in head.named_buffers()}
+        tensors.update(zip(("weight", "bias"), weights, strict=False))
+        with seeded(0, device):
+            undisturbed = _next_draws(device)
+        with seeded(0, device):
+            own = torch.func.functional_call(head, tensors, x.clone()).to(x)
+            if _next_draws(device) != undisturbed:
+                return False
+        plain = F.linear(x, *weights)
+        # The gradients of the other parameters, such as a temperature, must be zero.
+        inputs = [x, *weights, *(p for p in self.module.parameters() if p.requires_grad)]
+        slopes = scale * torch.randn_like(plain)
+        ours, theirs = (
+            (y, *torch.autograd.grad(y, inputs, slopes, materialize_grads=True))
+            for y in (own, plain)
+        )
+        return all(torch.dist(a, b) <= 1e-5 * b.norm() for a, b in zip(ours, theirs, strict=True))
+
+
+def _next_draws(device: torch.device) -> tuple[float, ...]:
+    on_host, on_device = torch.rand(()), torch.rand((), device=device)
+    return float(on_host), float(on_device), random.random(), np.random.random()
 
 
 @torch.no_grad()

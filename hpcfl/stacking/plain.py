@@ -1,7 +1,9 @@
 """Run any module as it is, for a stack of one."""
 
+import copy
+from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -111,25 +113,61 @@ class PlainRunner:
                 tensors[name], table[key] = table[key], own
 
 
-@torch.no_grad()
 def refuse_drifting_frozen_parameters(network: Network) -> None:
     """All of a rank's clients share the frozen parameters, so a change would pass between them.
 
-    One that only the first pass makes, such as a clamp, does no harm.
+    One that only the first pass makes, whatever its input, does no harm: a clamp, for example.
     """
-    parameters = dict(network.module.named_parameters())
-    frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
+    module = network.module
+    frozen = [name for name, p in module.named_parameters() if not p.requires_grad]
     if not frozen:
         return
-    tensors = {name: t[None] for name, t in network.module.named_buffers()}
-    tensors |= {k: p[None] * 1.1 + 1e-3 for k, p in parameters.items() if k not in frozen}
-    runner, x, sums = PlainRunner(network, None), network.example(4)[None], []
-    for _ in range(2):
-        runner(x, Call(tensors, updates_buffers=False))
-        sums.append({k: (float(p.sum()), float(p.float().norm())) for k, p in frozen.items()})
-    for name in frozen:
-        if not np.allclose(sums[0][name], sums[1][name], rtol=1e-6, atol=0, equal_nan=True):
+    tensors = {name: t[None] for name, t in module.named_buffers()}
+    tensors |= {k: p[None] * 1.1 + 1e-3 for k, p in module.named_parameters() if p.requires_grad}
+
+    def checksums_after(samples: int, scale: float) -> dict[str, np.ndarray]:
+        x = network.example(samples)[None]
+        x = x * scale if x.is_floating_point() else x
+        with suppress(Exception):  # A module may reject such input. Training reports real faults.
+            PlainRunner(network, None)(x, Call(tensors, updates_buffers=False))
+        return {name: _checksums(module.get_parameter(name)) for name in frozen}
+
+    with _restoring_attributes(module):
+        first, larger = checksums_after(4, 1.0), checksums_after(5, 1e3)
+    # Afresh, so that whatever the module sets up from its first batch is set up again.
+    with _restoring_attributes(module):
+        smaller = checksums_after(3, 1e-3)
+    for name, (_, norm) in first.items():
+        if not np.allclose([larger[name], smaller[name]], first[name], rtol=1e-6, atol=1e-6 * norm):
             raise InputError(
                 f"model.name: forward changes {name}, which is frozen and so shared by all "
                 "clients; make it a buffer, which each client has its own copy of"
             )
+
+
+def _checksums(tensor: Tensor) -> np.ndarray:
+    """The sum and the norm of the finite values. In pieces, since it may be gigabytes."""
+    pieces = torch.atleast_1d(tensor.detach()).chunk(1 + tensor.numel() // 2**20)
+    finite = (piece.double().nan_to_num(0, 0, 0) for piece in pieces)
+    sums, norms = np.transpose([(float(piece.sum()), float(piece.norm())) for piece in finite])
+    return np.array([sums.sum(), np.linalg.norm(norms)])
+
+
+@contextmanager
+def _restoring_attributes(module: nn.Module) -> Iterator[None]:
+    """Undo what forward notes in attributes other than parameters and buffers."""
+    saved = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
+    built_in = vars(nn.Module())
+    try:
+        for attributes, _ in saved:
+            for name in attributes.keys() - built_in:
+                value = attributes[name]
+                if isinstance(value, Tensor):
+                    attributes[name] = value.clone()
+                elif isinstance(value, list | dict | set | deque | np.ndarray):
+                    attributes[name] = copy.copy(value)
+        yield
+    finally:
+        for attributes, own in saved:
+            attributes.clear()
+            attributes.update(own)

@@ -248,6 +248,68 @@ def test_a_frozen_parameter_may_be_clamped_but_may_not_drift(tmp_path):
         weights(tmp_path / "b", lambda: with_frozen(lambda t: t.mul_(0.99)))
 
 
+class Scaled(Net):
+    """It has a frozen scale. In training, some Python of its own sees the activations."""
+
+    def __init__(self, meddle):
+        super().__init__(None)
+        self.scale = nn.Parameter(torch.ones(()), requires_grad=False)
+        self.meddle, self.peak, self.seen = meddle, torch.zeros(()), []
+
+    def forward(self, x):
+        x = self.conv(x)
+        if self.training:
+            self.meddle(self, x)
+        return self.head(x.flatten(1) / self.scale)
+
+
+def from_the_first_batch(model, x):
+    if not hasattr(model, "ready"):
+        model.scale.data.copy_(x.std())
+        model.ready = True
+
+
+DRIFTS = {
+    "maximum": lambda m, x: m.scale.data.copy_(torch.maximum(m.scale, x.abs().max())),
+    "minimum": lambda m, x: m.scale.data.copy_(torch.minimum(m.scale, x.std())),
+    "first batch": from_the_first_batch,
+    "replaced": lambda m, x: setattr(m, "scale", nn.Parameter(x.detach().std(), False)),
+    "after a hook": lambda m, x: (x.register_hook(torch.clone), m.scale.data.mul_(0.99)),
+}
+
+
+@pytest.mark.parametrize("name", DRIFTS)
+def test_a_frozen_parameter_may_not_follow_the_data(name, tmp_path):
+    with pytest.raises(hpcfl.InputError, match=r"forward changes scale.*make it a buffer"):
+        weights(tmp_path, lambda: Scaled(DRIFTS[name]))
+
+
+def test_a_module_with_a_frozen_parameter_may_hook_its_activations(tmp_path):
+    def clip(model, x):
+        x.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+
+    trains_like_the_plain_loop(tmp_path, lambda: Scaled(clip))
+
+
+def test_a_module_with_a_frozen_parameter_may_reject_large_input(tmp_path):
+    def check(model, x):
+        assert x.abs().max() < 100
+
+    trains_like_the_plain_loop(tmp_path, lambda: Scaled(check))
+
+
+def test_the_search_for_drift_leaves_nothing_of_its_input_in_the_module(tmp_path):
+    def note(model, x):
+        if isinstance(x, torch.Tensor):  # Not while it is traced.
+            model.peak.copy_(x.detach().max())
+            model.seen.append(len(x))
+            model.latest = x.detach()
+
+    model = Scaled(note)
+    weights(tmp_path, lambda: model, "rounds=0")
+    assert model.peak == 0 and not model.seen and not hasattr(model, "latest")
+
+
 def test_a_hook_on_a_parameters_gradient_is_obeyed(tmp_path):
     before = weights(tmp_path / "before", masked_gradient, "rounds=0")["conv.weight"]
     moved = weights(tmp_path / "after", masked_gradient)["conv.weight"] != before

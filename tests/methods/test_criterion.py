@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import small
 import torch
+import torch.nn.functional as F
 from methods.trials import plain, product
 
 import hpcfl
@@ -112,6 +113,62 @@ def test_a_head_with_its_own_forward_is_refused_only_if_that_differs(tmp_path):
     assert small.run(tmp_path / "same", "model.factor=1", **options).status == "finished"
     with pytest.raises(hpcfl.InputError, match="FedSR applies the head by itself"):
         small.run(tmp_path / "other", "model.factor=2", **options)
+
+
+def with_head(forward=None, hook=None):
+    def build(shape, classes):
+        body, head = torch.nn.Linear(shape[0], 5), torch.nn.Linear(5, classes)
+        head.temperature = torch.nn.Parameter(torch.ones(()))
+        if forward:
+            head.forward = lambda x: forward(head, x)
+        if hook:
+            head.register_forward_hook(hook)
+        return torch.nn.Sequential(body, head)
+
+    return build
+
+
+linear = torch.nn.Linear.forward
+UNPLAIN_HEADS = {
+    "temperature": with_head(lambda h, x: linear(h, x) * h.temperature),
+    "dropout": with_head(lambda h, x: linear(h, F.dropout(x, 0.5, h.training))),
+    "rare dropout": with_head(lambda h, x: linear(h, F.dropout(x, 1e-6, h.training))),
+    "wide clamp": with_head(lambda h, x: linear(h, x).clamp(-30, 30)),
+    "detached features": with_head(lambda h, x: linear(h, x.detach())),
+    "hook in training": with_head(hook=lambda h, _, y: y * (1 + h.training)),
+}
+
+
+@pytest.mark.parametrize("name", UNPLAIN_HEADS)
+def test_a_head_that_is_plain_only_at_first_or_in_eval_mode_is_refused(name, tmp_path):
+    with pytest.raises(hpcfl.InputError, match="FedSR applies the head by itself"):
+        small.run(tmp_path, model=UNPLAIN_HEADS[name], algorithm="fedsr")
+
+
+def test_a_head_whose_own_code_changes_nothing_trains_like_a_plain_one(tmp_path):
+    def spelt_out(head, x):
+        return F.dropout(x.flatten(1), 0.0, head.training) @ head.weight.T + head.bias
+
+    ours, theirs = (
+        small.run(tmp_path / str(n), model=model, algorithm="fedsr").weights()
+        for n, model in enumerate([with_head(spelt_out), with_head(hook=lambda *_: None)])
+    )
+    assert small.same_bits(ours, theirs)
+
+
+def test_a_head_may_reshape_its_input(tmp_path):
+    class Flattening(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flatten(1))
+
+    def model(shape, classes):
+        return torch.nn.Sequential(torch.nn.Unflatten(1, (2, 3)), Flattening(6, classes))
+
+    def flat(shape, classes):
+        return torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(6, classes))
+
+    ours, theirs = (small.run(tmp_path / m.__name__, model=m).weights() for m in (model, flat))
+    assert small.distance(ours, theirs) < 1e-5
 
 
 class Annealed(hpcfl.Criterion):

@@ -15,6 +15,11 @@ import hpcfl
 from hpcfl.config import imports
 
 BUILD = "def build(shape, classes):\n    {late}\n    return blocks.make(shape[0], classes)\n"
+MAKE = (
+    "from torch import nn\n"
+    "def make(a, b): return nn.Sequential(nn.Linear(a, WIDTH), nn.Linear(WIDTH, b))\n"
+)
+SIZED = f"from sizes import WIDTH\n{MAKE}"
 PATH, HERE = "import os, sys; sys.path", "os.path.dirname(__file__)"
 WAYS = {
     "at the top": ("blocks.py", "import blocks", "pass"),
@@ -43,10 +48,7 @@ def project(folder, width, way="at the top"):
     file, early, late = WAYS[way]
     (folder / file).parent.mkdir(parents=True, exist_ok=True)
     (folder / "sizes.py").write_text(f"WIDTH = {width}\n")
-    (folder / file).write_text(
-        "from sizes import WIDTH\nfrom torch import nn\n"
-        "def make(a, b): return nn.Sequential(nn.Linear(a, WIDTH), nn.Linear(WIDTH, b))\n"
-    )
+    (folder / file).write_text(SIZED)
     (folder / "net.py").write_text(f"{early}\n{BUILD.format(late=late)}")
     return f"{folder}/net.py:build"
 
@@ -175,15 +177,51 @@ def test_an_edit_between_two_runs_is_seen(on_path, tmp_path):
         assert width_of(run) == width
 
 
-def test_a_helper_that_two_projects_share_imports_from_each_in_turn(tmp_path):
-    project(tmp_path / "common", 0)
-    (tmp_path / "common/sizes.py").unlink()
-    for name, width in (("a", 3), ("b", 5)):
-        model = project(tmp_path / name, width)
-        (tmp_path / name / "blocks.py").unlink()
-        early = f"{PATH}.append({HERE} + '/../common')\nimport blocks\n"
-        (tmp_path / name / "net.py").write_text(early + BUILD.format(late="pass"))
-        assert width_of(small.run(tmp_path / name / "run", model=model)) == width
+HELPERS = {
+    "a module": ("import blocks", {"blocks.py": SIZED}),
+    "a package": (
+        "import blocks",
+        {"blocks/__init__.py": "from .make import make", "blocks/make.py": SIZED},
+    ),
+    "a submodule": ("from kit import blocks", {"kit/__init__.py": "", "kit/blocks.py": SIZED}),
+    "through a bare folder": (
+        "import blocks",
+        {"blocks.py": "from kit.inner import make", "kit/inner.py": SIZED},
+    ),
+}
+
+
+def widths_with_helper(folder, line, files, widths, order):
+    """A project whose width is None has no `sizes`."""
+    early = f"{PATH}.append(os.path.abspath({HERE} + '/../common'))\n{line}\n"
+    files = {f"common/{name}": text for name, text in files.items()}
+    for name, width in widths.items():
+        files[f"{name}/net.py"] = early + BUILD.format(late="pass")
+        files |= {f"{name}/sizes.py": f"WIDTH = {width}\n"} if width else {}
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    models = (f"{folder}/{name}/net.py:build" for name in order)
+    return [width_of(small.run(folder / str(n), model=model)) for n, model in enumerate(models)]
+
+
+@pytest.mark.parametrize("helper", HELPERS)
+def test_a_helper_that_two_projects_share_imports_from_each_in_turn(helper, tmp_path):
+    assert widths_with_helper(tmp_path, *HELPERS[helper], {"a": 3, "b": 5}, "aba") == [3, 5, 3]
+
+
+@pytest.mark.parametrize("optional", ["sizes", "between"])
+def test_a_shared_helper_finds_an_optional_module_in_the_projects_that_have_it(optional, tmp_path):
+    blocks = f"try: from {optional} import WIDTH\nexcept ImportError: WIDTH = 3\n{MAKE}"
+    files = {"blocks.py": blocks, "between.py": "from sizes import WIDTH"}
+    widths = {"a": None, "b": 5, "c": None, "d": None}
+    assert widths_with_helper(tmp_path, "import blocks", files, widths, "abcbd") == [3, 5, 3, 5, 3]
+
+
+def test_projects_share_a_package_that_imports_nothing_of_theirs(tmp_path):
+    files = {"kit/__init__.py": "", "kit/blocks.py": f"WIDTH = 2\n{MAKE}"}
+    line = "from kit import blocks; blocks.WIDTH += 1"
+    assert widths_with_helper(tmp_path, line, files, {"a": 7, "b": 8}, "ab") == [3, 4]
 
 
 def test_an_optional_module_is_not_taken_from_an_earlier_run(tmp_path):
