@@ -21,7 +21,7 @@ INLINE void multiply(const Tile *tile, const int numbers, const int vectors, con
     vector sums[TILE_NUMBERS][TILE_VECTORS];
     const real *from[TILE_NUMBERS];
     UNROLL for (int n = 0; n < numbers; n++) {
-        from[n] = tile->numbers[n];
+        from[n] = as_it_is(tile->numbers[n]);
         UNROLL for (int v = 0; v < vectors; v++) sums[n][v] = (vector){0};
     }
     const real *first = tile->vectors;

@@ -40,7 +40,7 @@ INLINE void add_few(const Strip *s, real *out, const real *bias, const real *sum
 /* Rows of b, in panels of WIDTH columns, times single numbers of a. */
 INLINE void scale_rows(const Strip *s, const int rows) {
     const real *a[ROWS], *b = s->b;
-    UNROLL for (int r = 0; r < rows; r++) a[r] = s->a + r * s->a_row;
+    UNROLL for (int r = 0; r < rows; r++) a[r] = as_it_is(s->a + r * s->a_row);
     const long step = s->a_depth, depth = s->depth;
     for (long column = 0; column < s->columns; column += WIDTH) {
         vector sums[ROWS][VECTORS];
@@ -79,8 +79,8 @@ INLINE void scale_rows(const Strip *s, const int rows) {
 INLINE void dot_rows(const Strip *s, const int rows) {
     const real *a[DOT_ROWS], *b[DOT_COLUMNS], *ahead = s->ahead;
     vector sums[DOT_ROWS][DOT_COLUMNS], factors[DOT_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) a[r] = s->a + r * s->a_row;
-    UNROLL for (int c = 0; c < DOT_COLUMNS; c++) b[c] = s->b + least(c, s->columns - 1) * s->b_step;
+    UNROLL for (int r = 0; r < rows; r++) a[r] = as_it_is(s->a + r * s->a_row);
+    UNROLL for (int c = 0; c < DOT_COLUMNS; c++) b[c] = as_it_is(s->b + least(c, s->columns - 1) * s->b_step);
     /* What does not fill a vector comes first, with the other lanes made zero. */
     const long depth = s->depth, odd = (depth - 1) % LANES + 1;
     wholes lanes = first_lanes(odd);

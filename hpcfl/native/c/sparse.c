@@ -145,12 +145,13 @@ INLINE real visit_as(const Visit *visit, const int vectors, const Direction dire
     vector held[MOST_VECTORS], *filter = visit->filter;
     real *parts[MOST_VECTORS], *y = visit->y, sum = 0;
     UNROLL for (int v = 0; v < vectors; v++) {
-        parts[v] = visit->image + visit->offsets[v];
+        parts[v] = as_it_is(visit->image + visit->offsets[v]);
         held[v] = direction == TO_FILTER ? (vector){0} : filter[v];
     }
     const int *patches = visit->patches, *end = visit->end;
     ROLLED for (const int *output = visit->output; output < end; output++) {
         long at = patches[*output];
+        __asm__("" : "+r"(at));
         real value = y[*output];
         if (direction == TO_FILTER) {
             UNROLL for (int v = 0; v < vectors; v++) held[v] += value * AT(parts[v] + at);

@@ -72,6 +72,12 @@ INLINE vector in_register(vector v) {
     return v;
 }
 
+/* Or GCC takes the address apart, and adds it up again inside the loop. */
+INLINE real *as_it_is(const real *pointer) {
+    __asm__("" : "+r"(pointer));
+    return (real *)pointer;
+}
+
 /* Four partial sums of a vector's lanes. */
 INLINE quad fold(vector v) {
 #if LANES == 2
