@@ -1,15 +1,20 @@
-"""Stored pixels to inputs, an optimiser's step and a fixed-point sum, each in one pass."""
+"""Stored pixels to inputs, dropout, an optimiser's step and a fixed-point sum, each in one pass."""
 
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hpcfl.native.library import Job, address, fields
+from hpcfl.native.library import DTYPES, Job, address, fields
 
 
 class _Pixels(Job):
     _fields_ = fields("planes channels pixels *stored *mean *std *out")
+
+
+class _Dropout(Job):
+    _fields_ = fields("count seed *out keep.")
 
 
 class _Step(Job):
@@ -36,6 +41,16 @@ def convert_pixels(
         job.mean, job.std = map(address, moments)
     job.run("convert_pixels", dtype)
     return out
+
+
+def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """As `F.dropout`, but never in place. One draw of torch's seeds the whole mask."""
+    watched = torch.overrides.has_torch_function((x,))  # As the start-up check does.
+    if watched or not (training and 0 < p < 1) or x.dtype not in DTYPES:
+        return F.dropout(x, p, training)
+    mask, seed = torch.empty(x.shape, dtype=x.dtype), int(torch.randint(1 << 62, ()))
+    _Dropout(0, mask.numel(), seed, address(mask), 1 - p).run("draw_dropout", x.dtype)
+    return x * mask
 
 
 def lie_alike(first: Tensor, *others: Tensor) -> bool:

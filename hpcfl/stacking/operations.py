@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hpcfl.native.elementwise import dropout
 from hpcfl.stacking.kernels.pooling import max_pool2d
 from hpcfl.stacking.layers import merge, split
 
@@ -44,7 +45,7 @@ Operation = Callable[..., Tensor]
 
 
 def stacked_form(
-    kind: Any, function: Operation, args: list[Any], kwargs: dict[str, Any], ndim: int
+    kind: Any, function: Operation, args: list[Any], kwargs: dict[str, Any], ndim: int, native: bool
 ) -> tuple[Operation, list[Any], dict[str, Any]]:
     """An operation on [clients, samples, ...], and its arguments, for one on `ndim` axes.
 
@@ -63,6 +64,7 @@ def stacked_form(
     if kind in _POOLS and ndim == 4:
         return lambda x, *a, **k: split(function(merge(x), *a, **k), len(x)), args, kwargs
     if kind in DROPOUTS:
+        function = dropout if native and function is F.dropout else function
         return lambda x, *a, **k: function(x.flatten(0, 1), *a, **k).view_as(x), args, kwargs
     if kind in _ALONG_AXES:
         if len(args) > 1:
@@ -84,6 +86,8 @@ def _out_of_place(module: Any, args: list[Any]) -> tuple[Operation, list[Any], d
     if isinstance(module, nn.Softmax | nn.LogSoftmax):
         function = torch.softmax if isinstance(module, nn.Softmax) else torch.log_softmax
         return function, args, {"dim": module.dim}
+    if isinstance(module, nn.Dropout):
+        return F.dropout, args, {"p": module.p, "training": module.training}
     if isinstance(module, nn.MaxPool2d):
         names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
         return max_pool2d, args, {name: getattr(module, name) for name in names}

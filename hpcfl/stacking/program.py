@@ -178,7 +178,8 @@ class Program:
             if isinstance(layer, Conv2d):
                 layer.native &= layer.suits_native(inputs[0].shape[1:])
             return _Step(node, layer, args, kwargs, is_head)
-        return _Step(node, *operations.stacked_form(kind, function, list(args), dict(kwargs), ndim))
+        args, kwargs = list(args), dict(kwargs)
+        return _Step(node, *operations.stacked_form(kind, function, args, kwargs, ndim, self._native))
 
     def _pool_in_convolutions(self) -> None:
         """A convolution takes over a 2x2 max pool that alone reads it."""

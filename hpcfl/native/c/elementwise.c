@@ -102,3 +102,41 @@ static void add_runs(const void *job, long first_run, long last_run, Scratch *un
 EXPORT int add_fixed_point(const FixedPoint *f) {
     return share_work(add_runs, f, pieces(f->count, RUN), f->threads);
 }
+
+typedef struct {
+    long threads, count, seed;
+    real *out;
+    double keep;
+} Dropout;
+
+/* SplitMix64 (Steele, Lea and Flood 2014) gives each run a key. */
+INLINE uint64_t key_of(uint64_t seed, uint64_t run) {
+    uint64_t z = seed + (run + 1) * 0x9e3779b97f4a7c15u;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebu;
+    return z ^ z >> 31;
+}
+
+/* MurmurHash3's finaliser (Appleby), which vectors of 32 bits can compute. */
+INLINE uint32_t scramble(uint32_t h) {
+    h = (h ^ h >> 16) * 0x85ebca6bu;
+    h = (h ^ h >> 13) * 0xc2b2ae35u;
+    return h ^ h >> 16;
+}
+
+static void draw_runs(const void *job, long first_run, long last_run, Scratch *unused) {
+    const Dropout *d = job;
+    const int32_t kept_below = least(d->keep * 0x1p31, INT32_MAX);
+    const real scale = 1 / d->keep;
+    for (long run = first_run; run < last_run; run++) {
+        uint64_t key = key_of(d->seed, run);
+        uint32_t inner = key, outer = key >> 32, count = least(RUN, d->count - run * RUN);
+        real *out = d->out + run * RUN;
+        for (uint32_t i = 0; i < count; i++)
+            out[i] = (int32_t)(scramble(scramble(i + inner) + outer) >> 1) < kept_below ? scale : 0;
+    }
+}
+
+EXPORT int draw_dropout(const Dropout *d) {
+    return share_work(draw_runs, d, pieces(d->count, RUN), d->threads);
+}

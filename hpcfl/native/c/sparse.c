@@ -1,44 +1,10 @@
-/* The three passes with the picks fixed. Each visits only the outputs that count: a quarter of the
- * pool's inputs at most, less those that the ReLU or a zero gradient rules out.
- *
- * One output stands for one *patch* of the image, as large as a filter. Images lie channels-last
- * here, so that a patch is a few vectors. Many channels are cut into blocks of one vector's width,
- * which keeps the part of the image that is being read in the fastest cache.
+/* The weight gradient, and the forward pass with the picks fixed. Both go filter by filter through
+ * the outputs that count: a quarter of the pool's inputs at most, less those that the ReLU or a zero
+ * gradient rules out.
  */
-#include "convolution.h"
+#include "patch.h"
 
 enum { MOST_VECTORS = 10 }; /* Of a patch at once: each takes a register, and so does its offset. */
-
-typedef struct {
-    long depth;           /* The numbers that a pixel takes in a block of the image. */
-    long blocks, block;   /* How many there are, and the step from one to the next. */
-    long vectors;         /* Of a patch, in each block. */
-    long *offsets, *taps; /* Where each vector begins in the patch and in the filter. */
-    long *lanes;          /* How many of its lanes are inside the patch, if the block is full. */
-} Patch;
-
-/* A few channels are packed without gaps, so that a patch's row is one run of numbers. Writing
- * needs `aligned` vectors, since a load is slow if it overlaps only part of a recent store. */
-static Patch patch_of(const Convolution *c, const Sizes *s, int aligned, Scratch *scratch) {
-    long run = c->kernel_width * c->channels, blocks = pieces(c->channels, LANES);
-    int packed = !aligned && blocks <= 2 && 5 * pieces(run, LANES) < 4 * c->kernel_width * blocks;
-    long across = packed ? pieces(run, LANES) : c->kernel_width;
-    Patch p = {.depth = packed ? c->channels : LANES, .blocks = packed ? 1 : blocks};
-    p.block = pieces(s->height * s->width * p.depth, LANES) * LANES + LANES;
-    p.vectors = c->kernel_height * across;
-    p.offsets = TAKE(long, p.vectors), p.taps = TAKE(long, p.vectors), p.lanes = TAKE(long, p.vectors);
-    for (long v = 0; v < p.vectors; v++) {
-        long i = v / across, j = v % across;
-        p.offsets[v] = i * s->width * p.depth + j * LANES;
-        p.taps[v] = i * run + j * (packed ? LANES : c->channels);
-        p.lanes[v] = packed ? least(LANES, run - j * LANES) : LANES;
-    }
-    return p;
-}
-
-INLINE long channels_in(const Convolution *c, const Patch *p, long block) {
-    return least(p->depth, c->channels - block * p->depth);
-}
 
 static void interleave(const Convolution *c, const Sizes *s, const Patch *p, const real *padded,
                        real *image) {
@@ -52,20 +18,6 @@ static void interleave(const Convolution *c, const Sizes *s, const Patch *p, con
         long channels = p->blocks == 1 && c->channels < 4 ? 4 : channels_in(c, p, b);
         transpose(padded + b * p->depth * s->plane, s->plane, channels, pixels, image + b * p->block,
                   p->depth);
-    }
-}
-
-/* One client's filters as [block][filter][vector], with zeros in the lanes outside the patch. */
-static void pack_filters(const Convolution *c, const Sizes *s, const Patch *p, long client,
-                         real *filter, vector *packed) {
-    for (long f = 0; f < c->filters; f++) {
-        memcpy(filter, c->w + client * c->w_client + f * s->taps, s->taps * sizeof(real));
-        for (long b = 0; b < p->blocks; b++) {
-            long channels = p->depth == LANES ? channels_in(c, p, b) : LANES;
-            for (long v = 0; v < p->vectors; v++)
-                packed[(b * c->filters + f) * p->vectors + v] = only(
-                    first_lanes(least(p->lanes[v], channels)), AT(filter + p->taps[v] + b * LANES));
-        }
     }
 }
 
@@ -138,9 +90,9 @@ typedef struct {
     vector *filter;
 } Visit;
 
-typedef enum { TO_FILTER, TO_IMAGE, TO_OUTPUTS } Direction;
+typedef enum { TO_FILTER, TO_OUTPUTS } Direction;
 
-/* Of filter, image and outputs, add the product of two to the third. Returns the sum of y. */
+/* Add image times y to the filter, and return the sum of y; or add image times filter to y. */
 INLINE real visit_as(const Visit *visit, const int vectors, const Direction direction) {
     vector held[MOST_VECTORS], *filter = visit->filter;
     real *parts[MOST_VECTORS], *y = visit->y, sum = 0;
@@ -151,13 +103,10 @@ INLINE real visit_as(const Visit *visit, const int vectors, const Direction dire
     const int *patches = visit->patches, *end = visit->end;
     ROLLED for (const int *output = visit->output; output < end; output++) {
         long at = patches[*output];
-        __asm__("" : "+r"(at));
         real value = y[*output];
         if (direction == TO_FILTER) {
             UNROLL for (int v = 0; v < vectors; v++) held[v] += value * AT(parts[v] + at);
             sum += value;
-        } else if (direction == TO_IMAGE) {
-            UNROLL for (int v = 0; v < vectors; v++) AT(parts[v] + at) += value * held[v];
         } else {
             vector product = held[0] * AT(parts[0] + at);
             UNROLL for (int v = 1; v < vectors; v++) product += held[v] * AT(parts[v] + at);
@@ -170,9 +119,7 @@ INLINE real visit_as(const Visit *visit, const int vectors, const Direction dire
 
 #define SIZE(n) \
     case n: \
-        return direction == TO_FILTER  ? visit_as(visit, n, TO_FILTER) \
-               : direction == TO_IMAGE ? visit_as(visit, n, TO_IMAGE) \
-                                       : visit_as(visit, n, TO_OUTPUTS);
+        return direction == TO_FILTER ? visit_as(visit, n, TO_FILTER) : visit_as(visit, n, TO_OUTPUTS);
 
 static __attribute__((noinline)) real run_visit(const Visit *visit, int vectors, Direction direction) {
     switch (vectors) { SIZE(1) SIZE(2) SIZE(3) SIZE(4) SIZE(5) SIZE(6) SIZE(7) SIZE(8) SIZE(9) SIZE(10) }
@@ -238,31 +185,6 @@ static void to_filters(const void *job, long first_item, long last_item, Scratch
     }
 }
 
-static void to_images(const void *job, long first, long last, Scratch *scratch) {
-    const Convolution *c = job;
-    const Sizes s = sizes_of(c);
-    const Patch p = patch_of(c, &s, 1, scratch);
-    const Active a = take_active(c, &s, &p, scratch);
-    real *image = TAKE(real, p.blocks * p.block), *filter = TAKE(real, s.taps + LANES);
-    vector *filters = TAKE(vector, p.blocks * c->filters * p.vectors);
-    long client = -1, runs = c->left ? c->height : 1, run = c->height * c->width / runs;
-
-    for (long n = first; n < last; n++) {
-        if (client != n / c->samples) pack_filters(c, &s, &p, client = n / c->samples, filter, filters);
-        memset(image, 0, p.blocks * p.block * sizeof(real));
-        if (!is_padding(c, n)) {
-            real *dy = c->y + n * s.outputs;
-            list_active(c, &s, &p, n, 0, c->filters, dy, a);
-            visit_all(c, &p, &a, 0, c->filters, TO_IMAGE, filters, image, dy, NULL);
-        }
-        for (long b = 0; b < p.blocks; b++)
-            for (long i = 0; i < runs; i++)
-                transpose(image + b * p.block + ((c->top + i) * s.width + c->left) * LANES, LANES, run,
-                          channels_in(c, &p, b), x_of(c, n) + b * LANES * c->x_channel + i * run,
-                          c->x_channel);
-    }
-}
-
 /* A lane outside the patch has a weight of zero, but makes NaN of an infinity next to the patch.
  * So such an output is worked out again, one number at a time. */
 static real one_output(const Convolution *c, const Sizes *s, const real *w, const real *patch) {
@@ -305,11 +227,6 @@ static void to_outputs(const void *job, long first, long last, Scratch *scratch)
 /* From x and the gradient in y, writes the gradients of the weights and the bias. */
 EXPORT int convolution_weight_gradient(const Convolution *c) {
     return share_work(to_filters, c, c->clients * parts_of_a_client(c), c->threads);
-}
-
-/* From w and the gradient in y, writes the gradient of x. */
-EXPORT int convolution_input_gradient(const Convolution *c) {
-    return share_work(to_images, c, c->clients * c->samples, c->threads);
 }
 
 /* Writes y at the picks that an earlier pass made. */
