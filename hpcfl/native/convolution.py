@@ -5,15 +5,13 @@ rows, columns]. A product with an exact zero gradient is skipped, so zero times 
 nothing, where torch's dense kernels make NaN of it.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
-from hpcfl.native.library import Job, address, fields
+from hpcfl.native.library import Job, address, client_rows, fields, require
 
 DEAD = 4
-_MOST_VALUES = 1 << 26
+MOST_VALUES = 1 << 26
 """In one sample's padded input or its output. The C counts within a sample in 32 bits."""
 
 
@@ -25,7 +23,7 @@ class _Convolution(Job):
     )
 
 
-class Convolution:
+class SparseConvolution:
     """One call of one layer. Its first forward pass makes the picks, which all later ones keep.
 
     `present` is [clients, samples], and False for padding, whose outputs are zero.
@@ -52,11 +50,6 @@ class Convolution:
         self._sizes = (*x.shape, w.shape[1], *w.shape[3:], *padding, pooled, rectified)
         self._pooled, self._selects = pooled, pooled or rectified
         self._picks: Tensor | None = None
-
-    @staticmethod
-    def can_take(image: torch.Size, filters: int, padding: tuple[int, int]) -> bool:
-        pixels = math.prod(side + 2 * pad for side, pad in zip(image[1:], padding, strict=True))
-        return max(image[0], filters, 16) * pixels <= _MOST_VALUES
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         y, picks = x.new_empty(self._y), self._picks
@@ -93,26 +86,13 @@ class Convolution:
         rectified: bool = True,
     ) -> None:
         """What the kernel writes has the right layout already, so only what it reads is copied."""
-        for tensor, shape in ((x, self._x), (w, self._w), (bias, self._w[:2]), (y, self._y)):
-            if tensor is not None and (tensor.shape != shape or tensor.dtype != self._dtype):
-                raise ValueError(
-                    f"expected {self._dtype} {shape}, got {tensor.dtype} {tensor.shape}"
-                )
-        x = x if x[0, 0, 0].is_contiguous() else x.contiguous()
-        w, y = _rows(w.permute(0, 1, 3, 4, 2)), y.contiguous()
-        bias = None if bias is None else _rows(bias)
+        require(self._dtype, (x, self._x), (w, self._w), (bias, self._w[:2]), (y, self._y))
+        x = x if x.stride()[3:] == (self._x[4], 1) else x.contiguous()
+        w, y = client_rows(w.permute(0, 1, 3, 4, 2)), y.contiguous()
+        bias = None if bias is None else client_rows(bias)
         job = _Convolution(0, *self._sizes, address(self._present), address(x), *x.stride()[:3])
         job.w, job.w_client, job.y, job.picks = address(w), w.stride(0), address(y), address(picks)
         if bias is not None:
             job.bias, job.bias_client = address(bias), bias.stride(0)
         job.rectified &= rectified
         job.run(kernel, self._dtype)
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    """Each client's part contiguous. One that all clients share is not copied for each."""
-    if tensor[0].is_contiguous():
-        return tensor
-    return (
-        tensor[:1].contiguous().expand_as(tensor) if not tensor.stride(0) else tensor.contiguous()
-    )

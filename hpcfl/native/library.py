@@ -62,6 +62,25 @@ def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
+def require(dtype: torch.dtype, *shapes: tuple[torch.Tensor | None, tuple[int, ...]]) -> None:
+    """The C trusts the sizes that it is given, so every tensor is checked first."""
+    for tensor, shape in shapes:
+        if tensor is not None and not (
+            tensor.shape == shape and tensor.dtype == dtype and tensor.is_cpu
+        ):
+            raise ValueError(
+                f"expected {dtype} {tuple(shape)} on the CPU, but got {tensor.dtype} "
+                f"{tuple(tensor.shape)} on {tensor.device}"
+            )
+
+
+def client_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """Each client's part contiguous. One that all clients share is not copied for each."""
+    if tensor.is_contiguous() or tensor.stride(0):
+        return tensor.contiguous()
+    return tensor[:1].contiguous().expand_as(tensor)
+
+
 def _supported() -> list[str]:
     """torch has asked the processor already, and obeys ATEN_CPU_CAPABILITY."""
     if platform.machine() in INSTRUCTION_SETS["neon"].machines:

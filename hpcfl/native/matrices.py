@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from hpcfl.native.library import Job, address, fields
+from hpcfl.native.library import Job, address, fields, require
 
 
 class _Matrices(Job):
     _fields_ = fields(
         "clients rows columns depth *a a_client a_row a_depth *b b_client b_depth b_column "
-        "*out out_client out_row *bias bias_client alpha. beta."
+        "*out out_client out_row *bias bias_client alpha. beta. *a_rows *out_rows *a_depths *b_depths"
     )
 
 
@@ -30,9 +30,8 @@ def add_product(
     """As `out.baddbmm_`, which autograd does not see. The rows of `out` must be contiguous."""
     (clients, rows, columns), depth = out.shape, a.shape[2]
     shapes = (a, (clients, rows, depth)), (b, (clients, depth, columns)), (bias, (clients, columns))
-    if any(t is not None and (t.shape != shape or t.dtype != out.dtype) for t, shape in shapes):
-        raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
-    if not (depth and out[:1, :1].is_contiguous()):
+    require(out.dtype, *shapes)
+    if not depth or (columns > 1 and out.stride(2) != 1):
         raise ValueError("the product needs some depth, and contiguous rows to write to")
     if 1 not in b.stride()[1:]:
         b = b.contiguous()

@@ -11,9 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpcfl.native.convolution import Convolution as NativeConvolution
+from hpcfl.native.convolution import SparseConvolution
+from hpcfl.native.wide import WideConvolution
 from hpcfl.stacking.call import Call
+from hpcfl.stacking.kernels.choice import Kernel
 from hpcfl.stacking.kernels.convolution import Convolution, convolve
+from hpcfl.stacking.kernels.pooling import max_pool2d
 from hpcfl.stacking.kernels.products import affine, multiply
 
 
@@ -81,27 +84,28 @@ class Conv2d(Layer):
     """Whether it also does the 2x2 max pool that follows it."""
     rectified = False
     """Whether it also does the ReLU after that. Only a native one does."""
-
-    def suits_native(self, image: torch.Size) -> bool:
-        conv = self.module
-        return (
-            conv.stride == conv.dilation == (1, 1)
-            and conv.groups == 1
-            and NativeConvolution.can_take(image, conv.out_channels, conv.kernel_size)
-        )
+    kernel = Kernel.TORCH
 
     def __call__(self, call: Call, x: Tensor) -> Tensor:
         conv, clients = self.module, len(x)
         x, weight, bias = self.operands(x, call)
-        if self.native:
-            x, padding = self._padded(x.flatten(0, 1))
-            x = x.unflatten(0, (clients, -1))
-            product = NativeConvolution(x, weight, padding, self.pooled, self.rectified, call.mask)
-            return multiply(product, x, weight, bias)
+        if self.kernel is not Kernel.TORCH:
+            return self._natively(x, weight, bias, call.mask)
         x, padding = self._padded(merge(x, keep_order=True))
         geometry = Convolution(conv.stride, padding, conv.dilation, conv.groups * clients)
         bias = None if bias is None else bias.flatten()
         return split(convolve(x, weight.flatten(0, 1), bias, geometry, self.pooled), clients)
+
+    def _natively(self, x: Tensor, w: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
+        conv, padding = self.module, self.module.padding
+        if isinstance(padding, str) or conv.padding_mode != "zeros":
+            images, padding = self._padded(x.flatten(0, 1))
+            x = images.unflatten(0, x.shape[:2])
+        if self.kernel is Kernel.SPARSE:
+            product = SparseConvolution(x, w, padding, self.pooled, self.rectified, mask)
+            return multiply(product, x, w, bias)
+        y = multiply(WideConvolution(x, w, conv.stride, padding, conv.dilation), x, w, bias)
+        return split(max_pool2d(merge(y), 2), len(x)) if self.pooled else y
 
     def _padded(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
         """The kernels pad only with zeros, and alike on both sides. Returns what is left to them."""

@@ -13,6 +13,7 @@ from hpcfl.models.network import Network
 from hpcfl.stacking import operations
 from hpcfl.stacking.call import Call
 from hpcfl.stacking.kernels import pooling
+from hpcfl.stacking.kernels.choice import Kernel, choose_kernel
 from hpcfl.stacking.layers import LAYERS, Conv2d, Layer, Linear
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.tracing import trace, works_in_place
@@ -30,6 +31,9 @@ class _Step:
     kwargs: Any
     is_head: bool = False
     last_uses: tuple[fx.Node, ...] = ()
+
+    def become_identity(self, source: fx.Node) -> None:
+        self.function, self.args, self.kwargs = lambda x: x, [source], {}
 
 
 class Program:
@@ -57,7 +61,8 @@ class Program:
         self.activations = sum(tensor[0].numel() for tensor in tensors)
         """How many values one sample gives rise to."""
         self._pool_in_convolutions()
-        self._rectify_in_convolutions()
+        if native:
+            self._choose_kernels()
         self._plan()
         del self._examples
 
@@ -175,11 +180,11 @@ class Program:
                 raise NotStackable("takes the batch for one sample")
             is_head = self._network.head_name is not None and function is self._network.head
             layer = LAYERS[kind](function, self._names, self._native)
-            if isinstance(layer, Conv2d):
-                layer.native &= layer.suits_native(inputs[0].shape[1:])
             return _Step(node, layer, args, kwargs, is_head)
         args, kwargs = list(args), dict(kwargs)
-        return _Step(node, *operations.stacked_form(kind, function, args, kwargs, ndim, self._native))
+        return _Step(
+            node, *operations.stacked_form(kind, function, args, kwargs, ndim, self._native)
+        )
 
     def _pool_in_convolutions(self) -> None:
         """A convolution takes over a 2x2 max pool that alone reads it."""
@@ -193,21 +198,21 @@ class Program:
                     and pooling.window(*arguments, **pool.kwargs) == pooling.HALVING
                 ):
                     layer.pooled = True
-                    pool.function, pool.args, pool.kwargs = lambda x: x, [source], {}
+                    pool.become_identity(source)
 
-    def _rectify_in_convolutions(self) -> None:
-        """A native convolution takes over a ReLU that alone reads it, or reads its pool."""
-        functions = {step.node: step.function for step in self._steps}
-        for relu in self._steps:
-            if self._kind(relu.node) in operations.RELU:
-                source = origin = relu.args[0]
-                if pooled := self._kind(source) in operations.MAX_POOL:
-                    origin = source.args[0]
-                layer = functions.get(origin)
-                fits = isinstance(layer, Conv2d) and layer.native and layer.pooled == pooled
-                if fits and len(source.users) == 1:
+    def _choose_kernels(self) -> None:
+        """A sparse convolution also takes over a ReLU that alone reads its result."""
+        steps, values = {step.node: step for step in self._steps}, self._examples[0]
+        for step in self._steps:
+            if isinstance(layer := step.function, Conv2d):
+                result = next(iter(step.node.users)) if layer.pooled else step.node
+                relu, *others = result.users or [result]
+                rectified = not others and self._kind(relu) in operations.RELU
+                shapes = values[step.args[0]].shape[1:], values[step.node].shape[1:]
+                layer.kernel = choose_kernel(layer.module, *shapes, layer.pooled, rectified)
+                if rectified and layer.kernel is Kernel.SPARSE:
                     layer.rectified = True
-                    relu.function, relu.args, relu.kwargs = lambda x: x, [source], {}
+                    steps[relu].become_identity(result)
 
     def _plan(self) -> None:
         """Free each value after its last use, and find the weights that one layer alone uses."""

@@ -1,51 +1,44 @@
-/* A small matrix product for each client: out = beta * out + alpha * a b + bias.
- *
- * A library of linear algebra first copies both matrices into a form of its own. With a batch of
- * ten, that takes as long as the arithmetic.
+/* A library of linear algebra first copies both matrices into a form of its own. With a batch of
+ * ten, that takes as long as the arithmetic. These products copy less, and with few rows nothing.
  */
-#include "work.h"
+#include "matrices.h"
 
-/* The fields are those of `_Matrices` in matrices.py. The rows of `out` are contiguous, and so are
- * either the rows of b, or the rows of a and the columns of b. */
+enum { ROWS = 6, VECTORS = REGISTERS / 8, WIDTH = VECTORS * LANES, DEPTH = 128, PART = 256 };
+enum { DOT_ROWS = REGISTERS == 16 ? 3 : 5, DOT_COLUMNS = 4, DOT_DEPTH = 1024, MANY_ROWS = 240 };
+
+/* A few rows of `out`, and some of the depth. The first of the depth applies beta and the bias. */
 typedef struct {
-    long threads, clients, rows, columns, depth;
-    const real *a;
-    long a_client, a_row, a_depth;
-    const real *b;
-    long b_client, b_depth, b_column;
-    real *out;
-    long out_client, out_row;
-    const real *bias; /* [clients, columns]. May be NULL. */
-    long bias_client;
-    double alpha, beta;
-} Matrices;
-
-enum { PART = 256 }; /* A thread takes this many of a client's columns at a time. */
-enum { ROWS = 6, VECTORS = REGISTERS / 8, WIDTH = VECTORS * LANES, DEPTH = 128 };
-enum { DOT_ROWS = REGISTERS == 16 ? 3 : 5, DOT_COLUMNS = 4, DOT_DEPTH = 1024 };
-
-/* Some rows of `out`, and some of the depth. The first of the depth applies beta and the bias. */
-typedef struct {
-    const real *a, *b, *bias, *ahead;
-    real *out;
-    long a_row, a_depth, b_step, out_row, columns, depth;
+    const real *a[ROWS], *b, *bias, *ahead;
+    real *out[ROWS];
+    long a_depth, b_column, columns, depth;
     real alpha, beta;
 } Strip;
 
-INLINE void add_few(const Strip *s, real *out, const real *bias, const real *sums, long count) {
-    for (long i = 0; i < count; i++)
-        out[i] = s->alpha * sums[i] + (s->beta ? s->beta * out[i] : 0) + (bias ? bias[i] : 0);
+/* The columns that do not fill a tile. */
+static void add_few(const Strip *s, long row, long column, const real *sums) {
+    real *out = s->out[row] + column;
+    long count = s->columns - column, i = 0;
+    for (; i + 4 <= count; i += 4) {
+        quad sum = s->alpha * *(quad *)(sums + i);
+        if (s->beta) sum += s->beta * *(quad *)(out + i);
+        if (s->bias) sum += *(quad *)(s->bias + column + i);
+        *(quad *)(out + i) = sum;
+    }
+    ROLLED for (; i < count; i++)
+        out[i] = s->alpha * sums[i] + (s->beta ? s->beta * out[i] : 0) + (s->bias ? s->bias[column + i] : 0);
 }
 
 /* Rows of b, in panels of WIDTH columns, times single numbers of a. */
 INLINE void scale_rows(const Strip *s, const int rows) {
     const real *a[ROWS], *b = s->b;
-    UNROLL for (int r = 0; r < rows; r++) a[r] = as_it_is(s->a + r * s->a_row);
+    UNROLL for (int r = 0; r < rows; r++) a[r] = as_it_is(s->a[r]);
     const long step = s->a_depth, depth = s->depth;
     for (long column = 0; column < s->columns; column += WIDTH) {
         vector sums[ROWS][VECTORS];
-        UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int r = 0; r < rows; r++) {
+            __builtin_prefetch(s->out[r] + column + 2 * WIDTH);
             UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = (vector){0};
+        }
         const real *end = b + depth * WIDTH;
         long k = 0;
         ROLLED do {
@@ -55,32 +48,32 @@ INLINE void scale_rows(const Strip *s, const int rows) {
                 UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += a[r][k] * factors[v];
             k += step;
         } while ((b += WIDTH) < end);
-        real *out = s->out + column, alpha = s->alpha, beta = s->beta;
-        const real *bias = s->bias ? s->bias + column : NULL;
-        long out_row = s->out_row;
         if (column + WIDTH <= s->columns) {
-            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
-                real *to = out + r * out_row + v * LANES;
-                vector sum = alpha * sums[r][v];
-                if (beta) sum += beta * AT(to);
-                if (bias) sum += AT(bias + v * LANES);
-                AT(to) = sum;
+            const real alpha = s->alpha, beta = s->beta, *bias = s->bias;
+            UNROLL for (int r = 0; r < rows; r++) {
+                real *out = s->out[r] + column;
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    vector sum = alpha * sums[r][v];
+                    if (beta) sum += beta * AT(out + v * LANES);
+                    if (bias) sum += AT(bias + column + v * LANES);
+                    AT(out + v * LANES) = sum;
+                }
             }
         } else {
             real last[ROWS][WIDTH];
             UNROLL for (int r = 0; r < rows; r++)
                 UNROLL for (int v = 0; v < VECTORS; v++) AT(last[r] + v * LANES) = sums[r][v];
-            for (int r = 0; r < rows; r++) add_few(s, out + r * out_row, bias, last[r], s->columns - column);
+            for (int r = 0; r < rows; r++) add_few(s, r, column, last[r]);
         }
     }
 }
 
-/* Rows of a times up to DOT_COLUMNS columns of b, which are `b_step` apart. */
+/* Rows of a times up to DOT_COLUMNS columns of b. */
 INLINE void dot_rows(const Strip *s, const int rows) {
     const real *a[DOT_ROWS], *b[DOT_COLUMNS], *ahead = s->ahead;
     vector sums[DOT_ROWS][DOT_COLUMNS], factors[DOT_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) a[r] = as_it_is(s->a + r * s->a_row);
-    UNROLL for (int c = 0; c < DOT_COLUMNS; c++) b[c] = as_it_is(s->b + least(c, s->columns - 1) * s->b_step);
+    UNROLL for (int r = 0; r < rows; r++) a[r] = as_it_is(s->a[r]);
+    UNROLL for (int c = 0; c < DOT_COLUMNS; c++) b[c] = as_it_is(s->b + least(c, s->columns - 1) * s->b_column);
     /* What does not fill a vector comes first, with the other lanes made zero. */
     const long depth = s->depth, odd = (depth - 1) % LANES + 1;
     wholes lanes = first_lanes(odd);
@@ -95,19 +88,13 @@ INLINE void dot_rows(const Strip *s, const int rows) {
             UNROLL for (int r = 0; r < rows; r++) sums[r][c] += factors[r] * column;
         }
     }
+    quad totals[DOT_ROWS];
     UNROLL for (int r = 0; r < rows; r++) {
         quad q[4] = {fold(sums[r][0]), fold(sums[r][1]), fold(sums[r][2]), fold(sums[r][3])};
         transpose_quads(q);
-        quad sum = (q[0] + q[1]) + (q[2] + q[3]), *out = (quad *)(s->out + r * s->out_row);
-        if (s->columns == DOT_COLUMNS) {
-            sum *= s->alpha;
-            if (s->beta) sum += s->beta * *out;
-            if (s->bias) sum += *(quad *)s->bias;
-            *out = sum;
-        } else {
-            add_few(s, (real *)out, s->bias, (real[]){sum[0], sum[1], sum[2]}, s->columns);
-        }
+        totals[r] = (q[0] + q[1]) + (q[2] + q[3]);
     }
+    UNROLL for (int r = 0; r < rows; r++) add_few(s, r, 0, (real *)&totals[r]);
 }
 
 #define SIZE(n) \
@@ -120,78 +107,117 @@ static __attribute__((noinline)) void run_strip(const Strip *strip, int rows, in
     switch (rows) { SIZE(1) SIZE(2) SIZE(3) SIZE(4) SIZE(5) SIZE(6) }
 }
 
-static Strip strip_at(const Matrices *m, long client, long column, long k) {
-    Strip s = {.a_row = m->a_row, .a_depth = m->a_depth, .out_row = m->out_row};
-    s.a = m->a + client * m->a_client + k * m->a_depth;
-    s.b = m->b + client * m->b_client + k * m->b_depth + column * m->b_column;
-    s.out = m->out + client * m->out_client + column;
-    s.bias = m->bias && !k ? m->bias + client * m->bias_client + column : NULL;
-    s.alpha = m->alpha, s.beta = k ? 1 : m->beta;
-    return s;
+INLINE long place(const long *places, long step, long index) { return places ? places[index] : index * step; }
+
+/* The rows from `first` up to `last`, in nearly equal strips. `a` is at row 0, and `a_row` its step. */
+INLINE void run_strips(const Matrices *m, Strip *s, const real *a, long a_row, real *out, long first,
+                       long last, const int dots) {
+    long strips = pieces(last - first, dots ? DOT_ROWS : ROWS), rows = dots ? DOT_ROWS : ROWS;
+    if (strips * (rows - 1) >= last - first) rows = pieces(last - first, strips);
+    long full = last - first - strips * (rows - 1);
+    for (long strip = 0; strip < strips; strip++) {
+        rows -= strip == full;
+        for (long r = 0; r < rows; r++, first++) {
+            s->a[r] = a + place(m->a_rows, a_row, first);
+            s->out[r] = out + place(m->out_rows, m->out_row, first);
+        }
+        /* Each of the first strips fetches one of the next columns into the cache. */
+        if (dots) s->ahead = s->b + (DOT_COLUMNS + strip % DOT_COLUMNS) * s->b_column;
+        run_strip(s, rows, dots);
+    }
+}
+
+INLINE void begin(const Matrices *m, Strip *s, long client, long column, long k) {
+    s->bias = m->bias && !k ? m->bias + client * m->bias_client + column : NULL;
+    s->alpha = m->alpha, s->beta = k ? 1 : m->beta;
 }
 
 static void by_dots(const Matrices *m, long client, long first, long last) {
-    long strips = pieces(m->rows, DOT_ROWS), fewer = m->rows / strips, more = m->rows % strips;
-    for (long k = 0, depth; k < m->depth; k += depth) {
-        depth = next_piece(m->depth - k, DOT_DEPTH);
+    Strip s = {.b_column = m->b_column};
+    for (long k = 0; k < m->depth; k += s.depth) {
+        s.depth = next_piece(m->depth - k, DOT_DEPTH);
         for (long column = first; column < last; column += DOT_COLUMNS) {
-            Strip s = strip_at(m, client, column, k);
-            s.depth = depth, s.b_step = m->b_column, s.columns = least(DOT_COLUMNS, last - column);
-            for (long strip = 0; strip < strips; strip++) {
-                long rows = fewer + (strip < more);
-                /* Each of the first strips fetches one of the next columns into the cache. */
-                s.ahead = s.b + (DOT_COLUMNS + strip % DOT_COLUMNS) * s.b_step;
-                run_strip(&s, rows, 1);
-                s.a += rows * s.a_row, s.out += rows * s.out_row;
-            }
+            begin(m, &s, client, column, k);
+            s.b = m->b + client * m->b_client + column * m->b_column + k;
+            s.columns = least(DOT_COLUMNS, last - column);
+            run_strips(m, &s, m->a + client * m->a_client + k, m->a_row,
+                       m->out + client * m->out_client + column, 0, m->rows, 1);
         }
     }
 }
 
-static void by_panels(const Matrices *m, long client, long first, long last, real *panels) {
-    long strips = pieces(m->rows, ROWS), fewer = m->rows / strips, more = m->rows % strips;
-    long columns = last - first, full = columns / WIDTH * WIDTH;
-    for (long k = 0, depth; k < m->depth; k += depth) {
-        depth = next_piece(m->depth - k, DEPTH);
-        Strip s = strip_at(m, client, first, k);
-        if (m->b_column != 1) {
-            for (long j = 0; j < columns; j += WIDTH)
-                transpose(s.b + j * m->b_column, m->b_column, least(WIDTH, columns - j), depth,
-                          panels + j * depth, WIDTH);
-        } else {
-            for (long i = 0; i < depth; i++) {
-                const real *row = s.b + i * m->b_depth;
-                for (long j = 0; j < full; j += WIDTH) {
-                    __builtin_prefetch(row + 4 * m->b_depth + j);
-                    UNROLL for (int v = 0; v < WIDTH; v += LANES)
-                        AT(panels + j * depth + i * WIDTH + v) = AT(row + j + v);
-                }
-                if (full < columns)
-                    memcpy(panels + full * depth + i * WIDTH, row + full, (columns - full) * sizeof(real));
-            }
+/* Some of b, from depth `k` on, as [panel][depth][WIDTH]. */
+static void copy_panels(const Matrices *m, const real *b, long k, long depth, long columns, real *panels) {
+    if (m->b_column != 1) {
+        for (long j = 0; j < columns; j += WIDTH)
+            transpose(b + j * m->b_column + k, m->b_column, least(WIDTH, columns - j), depth,
+                      panels + j * depth, WIDTH);
+        return;
+    }
+    long full = columns / WIDTH * WIDTH;
+    for (long i = 0; i < depth; i++) {
+        const real *row = b + place(m->b_depths, m->b_depth, k + i);
+        const real *ahead = b + place(m->b_depths, m->b_depth, least(k + i + 4, m->depth - 1));
+        for (long j = 0; j < full; j += WIDTH) {
+            __builtin_prefetch(ahead + j);
+            UNROLL for (int v = 0; v < WIDTH; v += LANES) AT(panels + j * depth + i * WIDTH + v) = AT(row + j + v);
         }
-        s.b = panels, s.depth = depth, s.columns = columns;
-        for (long strip = 0; strip < strips; strip++) {
-            long rows = fewer + (strip < more);
-            run_strip(&s, rows, 0);
-            s.a += rows * s.a_row, s.out += rows * s.out_row;
+        if (full < columns) memcpy(panels + full * depth + i * WIDTH, row + full, (columns - full) * sizeof(real));
+    }
+}
+
+INLINE long room_for_panels(long columns, long depth) { return least(DEPTH, depth) * least(PART, pieces(columns, WIDTH) * WIDTH); }
+
+static void by_panels(const Matrices *m, long client, long first, long last, real *panels) {
+    const real *a = m->a + client * m->a_client;
+    real *out = m->out + client * m->out_client + first;
+    real *copy = panels + room_for_panels(m->columns, m->depth);
+    Strip s = {.b = panels, .columns = last - first, .a_depth = m->a_depth};
+    for (long k = 0; k < m->depth; k += s.depth) {
+        s.depth = next_piece(m->depth - k, DEPTH);
+        begin(m, &s, client, first, k);
+        copy_panels(m, m->b + client * m->b_client + first * m->b_column, k, s.depth, s.columns, panels);
+        if (!m->a_depths) {
+            run_strips(m, &s, a + k * m->a_depth, m->a_row, out, 0, m->rows, 0);
+            continue;
+        }
+        s.a_depth = MANY_ROWS; /* An odd number of cache lines. */
+        for (long row = 0; row < m->rows; row += MANY_ROWS) {
+            long rows = least(MANY_ROWS, m->rows - row);
+            for (long i = 0; i < s.depth; i++)
+                memcpy(copy + i * MANY_ROWS, a + m->a_depths[k + i] + row, rows * sizeof(real));
+            run_strips(m, &s, copy - row, 1, out, row, row + rows, 0);
         }
     }
+}
+
+long columns_at_a_time(long columns, long others, long threads) {
+    long parts = most(pieces(columns, PART), pieces(threads, others));
+    return pieces(pieces(columns, parts), WIDTH) * WIDTH;
+}
+
+real *take_copies(int scattered, long columns, long depth, Scratch *scratch) {
+    return TAKE(real, room_for_panels(columns, depth) + (scattered ? least(DEPTH, depth) * MANY_ROWS : 0));
+}
+
+void multiply_columns(const Matrices *m, long client, long first, long last, real *copies) {
+    /* Many rows repay a transposed copy of b, unless it has too few columns to fill the panels. */
+    int dots = m->b_depth == 1 && m->a_depth == 1 && m->depth >= LANES &&
+               (m->rows < 48 || m->columns < 2 * WIDTH);
+    dots ? by_dots(m, client, first, last) : by_panels(m, client, first, last, copies);
 }
 
 static void multiply_parts(const void *job, long first, long last, Scratch *scratch) {
     const Matrices *m = job;
-    long parts = pieces(m->columns, PART);
-    /* Many rows repay a transposed copy of b, unless it has too few columns to fill the panels. */
-    int dots = m->b_depth == 1 && m->a_depth == 1 && m->depth >= LANES &&
-               (m->rows < 48 || m->columns < 2 * WIDTH);
-    real *panels = dots ? NULL : TAKE(real, least(DEPTH, m->depth) * least(PART, m->columns + WIDTH));
+    long size = columns_at_a_time(m->columns, m->clients, m->threads), parts = pieces(m->columns, size);
+    real *copies = take_copies(0, m->columns, m->depth, scratch);
     for (long item = first; item < last; item++) {
-        long client = item / parts, column = item % parts * PART, end = least(column + PART, m->columns);
-        dots ? by_dots(m, client, column, end) : by_panels(m, client, column, end, panels);
+        long column = item % parts * size;
+        multiply_columns(m, item / parts, column, least(column + size, m->columns), copies);
     }
 }
 
 EXPORT int multiply_matrices(const Matrices *m) {
-    return share_work(multiply_parts, m, m->clients * pieces(m->columns, PART), m->threads);
+    long size = columns_at_a_time(m->columns, m->clients, m->threads);
+    return share_work(multiply_parts, m, m->clients * pieces(m->columns, size), m->threads);
 }
