@@ -1,7 +1,6 @@
 """A matrix product for each client, for the small ones that Linear layers come to."""
 
-from collections.abc import Sequence
-
+import torch
 from torch import Tensor
 
 from hpcfl.native.library import Job, address, fields, require
@@ -14,9 +13,14 @@ class _Matrices(Job):
     )
 
 
-def pays(rows: int, weight: Sequence[int]) -> bool:
-    """For a Linear layer. With many rows, torch's library earns back its copies."""
-    return 0 < rows <= 48 and 0 not in weight
+def pays(rows: int, weight: torch.Size) -> bool:
+    """For a client's Linear layer. With many rows, torch's library earns back its copies."""
+    return 0 < rows <= 128 and weight.numel() > 0
+
+
+def pays_for_weights(rows: int, weight: torch.Size) -> bool:
+    """For its weight gradient. torch's library is quicker while that fits in the cache."""
+    return 0 < rows <= 128 and weight.numel() >= 1 << 18
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

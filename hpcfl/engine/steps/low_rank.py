@@ -86,7 +86,7 @@ class FusedLinear:
 
     def step(self, dy: Tensor, sgd: Optimizer) -> None:
         decay, weight = 1 - sgd.lr * sgd.weight_decay, self._weight[: len(dy)]
-        if self._native and matrices.pays(dy.shape[1], weight.shape):
+        if self._native and matrices.pays_for_weights(dy.shape[1], weight.shape[1:]):
             matrices.add_product(weight, dy.mT, self.x, beta=decay, alpha=-sgd.lr)
         else:
             weight.baddbmm_(dy.mT, self.x, beta=decay, alpha=-sgd.lr)

@@ -53,6 +53,26 @@ INLINE real *x_of(const Convolution *c, long image) {
     return c->x + image / c->samples * c->x_client + image % c->samples * c->x_sample;
 }
 
+/* Fetches the next image into the cache, a little at each of some steps of the work on this one. */
+typedef struct {
+    const char *next, *end;
+    long bytes;
+} Fetch;
+
+INLINE Fetch fetch_after(const Convolution *c, long image, long steps) {
+    long plane = c->height * c->width, size = (c->channels - 1) * c->x_channel + plane;
+    if (c->x_channel > plane || image + 1 == c->clients * c->samples) return (Fetch){0};
+    const real *x = x_of(c, image + 1);
+    return (Fetch){(const char *)x, (const char *)(x + size), pieces(size * sizeof(real), steps)};
+}
+
+INLINE void fetch_some(Fetch *fetch) {
+    for (long done = 0; done < fetch->bytes && fetch->next < fetch->end; done += CACHE_LINE) {
+        __builtin_prefetch(fetch->next, 0, 2);
+        fetch->next += CACHE_LINE;
+    }
+}
+
 /* Room for a padded image, of at least four channels, that vectors may read past the end of. */
 INLINE real *take_image(const Convolution *c, const Sizes *s, Scratch *scratch) {
     return TAKE(real, most(c->channels, 4) * s->plane + s->width + 8 * LANES);

@@ -149,6 +149,7 @@ static void over_filters(const void *job, long first, long last, Scratch *scratc
                           least(TILE_WIDTH, c->filters - f), s.taps, w + f * s.taps, TILE_WIDTH);
         }
         pad_image(c, &s, image, padded);
+        Fetch fetch = fetch_after(c, image, blocks * tiles);
         for (long f = 0; f < c->filters; f += TILE_WIDTH) {
             long count = least(TILE_WIDTH, c->filters - f);
             Tile tile = {.vectors = w + f * s.taps, .offsets = offsets, .taps = s.taps};
@@ -157,6 +158,7 @@ static void over_filters(const void *job, long first, long last, Scratch *scratc
                 long numbers = smaller + (t < larger);
                 tile.out = by_place + place * TILE_WIDTH;
                 for (long n = 0; n < numbers; n++) tile.numbers[n] = padded + starts[place++];
+                fetch_some(&fetch);
                 run_tile(&tile, numbers, pieces(count, LANES), 0);
             }
             transpose(by_place, TILE_WIDTH, places, count, sums.values, sums.filter);
@@ -210,6 +212,7 @@ static void over_pixels(const void *job, long first, long last, Scratch *scratch
         if (skip_padding(c, &s, image)) continue;
         const real *w = c->w + image / c->samples * c->w_client;
         pad_image(c, &s, image, padded);
+        Fetch fetch = fetch_after(c, image, corners * pieces(span, TILE_VECTORS));
         if (c->pooled) separate_corners(c, &s, padded, planes, plane);
         for (long f = 0, count; f < c->filters; f += count) {
             count = next_piece(c->filters - f, TILE_NUMBERS);
@@ -220,6 +223,7 @@ static void over_pixels(const void *job, long first, long last, Scratch *scratch
                 for (long corner = 0; corner < corners; corner++) {
                     tile.offsets = offsets + corner * s.taps;
                     tile.out = sums.values + corner * sums.corner + v * LANES;
+                    fetch_some(&fetch);
                     run_tile(&tile, count, least(TILE_VECTORS, span - v), 1);
                 }
             }

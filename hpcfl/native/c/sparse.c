@@ -126,10 +126,11 @@ static __attribute__((noinline)) real run_visit(const Visit *visit, int vectors,
     return 0;
 }
 
-/* One image, for the filters from `first` up to `last`. `totals` gets each one's sum of y. */
-static void visit_all(const Convolution *c, const Patch *p, const Active *a, long first, long last,
+/* Image n, for the filters from `first` up to `last`. `totals` gets each one's sum of y. */
+static void visit_all(const Convolution *c, const Patch *p, const Active *a, long n, long first, long last,
                       Direction direction, vector *filters, real *image, real *y, real *totals) {
     Visit visit = {.patches = a->patches, .y = y};
+    Fetch fetch = fetch_after(c, n, p->blocks * pieces(p->vectors, MOST_VECTORS) * (last - first));
     for (long b = 0; b < p->blocks; b++) {
         visit.image = image + b * p->block;
         for (long v = 0, count; v < p->vectors; v += count) {
@@ -137,6 +138,7 @@ static void visit_all(const Convolution *c, const Patch *p, const Active *a, lon
             visit.offsets = p->offsets + v;
             for (long f = first; f < last; f++) {
                 visit.output = a->outputs + a->ends[f], visit.end = a->outputs + a->ends[f + 1];
+                fetch_some(&fetch);
                 if (visit.output == visit.end) continue;
                 visit.filter = filters + (b * c->filters + f) * p->vectors + v;
                 real total = run_visit(&visit, count, direction);
@@ -172,7 +174,7 @@ static void to_filters(const void *job, long first_item, long last_item, Scratch
             list_active(c, &s, &p, n, first, last, dy, a);
             pad_image(c, &s, n, padded);
             interleave(c, &s, &p, padded, image);
-            visit_all(c, &p, &a, first, last, TO_FILTER, sums, image, dy, totals);
+            visit_all(c, &p, &a, n, first, last, TO_FILTER, sums, image, dy, totals);
         }
         for (long f = first; f < last; f++) {
             /* In rising order, so that the lanes outside the patch are overwritten. */
@@ -211,7 +213,7 @@ static void to_outputs(const void *job, long first, long last, Scratch *scratch)
         list_active(c, &s, &p, n, 0, c->filters, NULL, a);
         pad_image(c, &s, n, padded);
         interleave(c, &s, &p, padded, image);
-        visit_all(c, &p, &a, 0, c->filters, TO_OUTPUTS, filters, image, y, NULL);
+        visit_all(c, &p, &a, n, 0, c->filters, TO_OUTPUTS, filters, image, y, NULL);
         for (long f = 0; f < c->filters; f++) {
             const real *w = c->w + client * c->w_client + f * s.taps;
             real bias = c->bias ? c->bias[client * c->bias_client + f] : 0;

@@ -65,7 +65,8 @@ class _NativeMatrices(_Matrices):
         return matrices.product(dy, w)
 
     def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor:
-        return matrices.product(dy.mT, x)
+        pays = matrices.pays_for_weights(x.shape[1], like_w.shape[1:])
+        return (matrices.product if pays else torch.bmm)(dy.mT, x)
 
 
 class _Forward(Function):
