@@ -1,0 +1,276 @@
+"""Seeded random cases for each native kernel, against torch in float64.
+
+Half of them hold small whole numbers. Then the pool is full of ties, and float32 is exact.
+"""
+
+import math
+import random
+from fractions import Fraction
+
+import torch
+import torch.nn.functional as F
+
+from hpcfl.native import elementwise, matrices
+from hpcfl.native.convolution import SparseConvolution
+from hpcfl.native.wide import WideConvolution
+from hpcfl.stacking.kernels.products import affine, multiply
+
+
+class Draws(random.Random):
+    def __init__(self, seed, dtype, whole=None):
+        super().__init__(seed)
+        self.generator, self.dtype = torch.Generator().manual_seed(seed), dtype
+        self.whole = seed % 2 == 0 if whole is None else whole
+
+    def tensor(self, *shape):
+        """In float64, with values that the kernel's type can hold."""
+        if self.whole:
+            return torch.randint(-2, 3, shape, generator=self.generator).double()
+        return torch.randn(shape, generator=self.generator).double()
+
+    def size(self, usual, most):
+        return self.randint(1, most if self.random() < 0.25 else usual)
+
+    def spoil(self, tensor):
+        for _ in range(self.randint(1, 3)):
+            place = tuple(self.randrange(size) for size in tensor.shape)
+            tensor[place] = self.choice([math.nan, math.inf, -math.inf])
+
+    def laid_out(self, tensor):
+        """In the kernel's type, with its axes in any order in memory, and perhaps with gaps."""
+        order = list(range(tensor.ndim))
+        if self.random() < 0.6:
+            self.shuffle(order)
+        moved = tensor.to(self.dtype).permute(order).contiguous()
+        if self.random() < 0.2:
+            axis = self.randrange(tensor.ndim)
+            moved = torch.cat([moved, moved * math.nan], axis).narrow(axis, 0, moved.shape[axis])
+        return moved.permute([order.index(axis) for axis in range(tensor.ndim)])
+
+    def require_close(self, found, expected, what=""):
+        error = 0 if self.whole else 1e-12 if self.dtype == torch.float64 else 2e-5
+        size = float(expected.detach().nan_to_num(0, 0, 0).abs().max())
+        torch.testing.assert_close(
+            found.double(),
+            expected,
+            rtol=0,
+            atol=error * size,
+            equal_nan=True,
+            msg=lambda text: f"{what}: {text}",
+        )
+
+
+def derivatives(layer, x, w, bias, dy, slopes):
+    """The output, its three gradients, and the gradients of their products with `slopes`."""
+    x, w, bias, dy = (t if t is None else t.detach().requires_grad_() for t in (x, w, bias, dy))
+    y = layer(x, w, bias)
+    first = torch.autograd.grad(
+        y, [t for t in (x, w, bias) if t is not None], dy, create_graph=True
+    )
+    second = torch.autograd.grad(first, [x, w, dy], slopes[: len(first)])
+    names = ["dx", "dw", "db"][: len(first)]
+    found = {"y": y, **dict(zip(names, first, strict=True))}
+    return found | dict(zip(["ddx", "ddw", "ddy"], second, strict=True))
+
+
+def compare(draws, ours, theirs, x, w, bias, spoilt=()):
+    """Returns our results. The kernels skip products with exact zeros, which torch makes NaN of
+    when the other factor is not finite. So only where torch's result is finite must it be ours."""
+    dy = draws.tensor(*theirs(x, w, bias).shape)
+    slopes = [draws.tensor(*t.shape) for t in (x, w, bias) if t is not None]
+    if spoilt:
+        draws.spoil({"x": x, "w": w, "dy": dy, "slopes": slopes[1]}[draws.choice(spoilt)])
+    expected = derivatives(theirs, x, w, bias, dy, slopes)
+    given = [t if t is None else draws.laid_out(t) for t in (x, w, bias, dy)]
+    if len(w) > 1 and torch.equal(w[0], w[1]):
+        given[1] = given[1][:1].expand_as(w)
+    found = derivatives(ours, *given, [draws.laid_out(t) for t in slopes])
+    for name, value in expected.items():
+        if name != "y":
+            value = value.where(value.isfinite(), found[name].double())
+        draws.require_close(found[name], value, name)
+    return found, dy
+
+
+def images_and_filters(draws, channels, padding, dilation=(1, 1), least_output=1):
+    kernel = (
+        [draws.randint(1, 7)] * 2
+        if draws.random() < 0.6
+        else [draws.randint(1, 7), draws.randint(1, 7)]
+    )
+    reach = [d * (k - 1) + least_output for k, d in zip(kernel, dilation, strict=True)]
+    sides = [max(1, r - 2 * p) + draws.size(8, 30) - 1 for r, p in zip(reach, padding, strict=True)]
+    clients, samples, filters = draws.randint(1, 3), draws.size(3, 7), draws.size(20, 70)
+    while filters > 1 and samples * channels * filters * math.prod(kernel + sides) > 3e6:
+        samples, sides = (
+            1,
+            [max(1, r - 2 * p, s // 2) for r, p, s in zip(reach, padding, sides, strict=True)],
+        )
+        filters = filters * 9 // 10
+    x, w = (
+        draws.tensor(clients, samples, channels, *sides),
+        draws.tensor(clients, filters, channels, *kernel),
+    )
+    if draws.random() < 0.2:
+        w = w[:1].repeat(clients, 1, 1, 1, 1)  # Frozen, or not yet trained.
+    return x, w, draws.tensor(clients, filters) if draws.random() < 0.8 else None
+
+
+def plain_convolution(x, w, bias, *geometry):
+    biases = [None] * len(x) if bias is None else bias
+    return torch.stack([F.conv2d(*own, *geometry) for own in zip(x, w, biases, strict=True)])
+
+
+def sparse_convolution(seed, dtype):
+    # In float32, rounding could give a pool's near tie to another corner.
+    draws = Draws(seed, dtype, whole=dtype == torch.float32 or None)
+    pooled, rectified = draws.random() < 0.7, draws.random() < 0.6
+    padding = draws.choice([(0, 0), (1, 1), (2, 2), (draws.randint(0, 4), draws.randint(0, 4))])
+    x, w, bias = images_and_filters(draws, draws.size(10, 40), padding, least_output=1 + pooled)
+    spoilt = ("x", "w", "dy", "slopes") if seed % 3 == 0 else ()
+    present = None
+    if not spoilt and draws.random() < 0.3:
+        present = draws.tensor(*x.shape[:2]) > -1
+
+    def after(y):
+        y = y.relu() if rectified else y
+        y = F.max_pool2d(y.flatten(0, 1), 2).unflatten(0, y.shape[:2]) if pooled else y
+        return y if present is None else y * present[:, :, None, None, None]
+
+    def ours(x, w, bias):
+        product = SparseConvolution(x, w, padding, pooled, rectified, present)
+        y = multiply(product, x, w, bias)
+        draws.require_close(product.forward(x, w, bias), y.detach().double(), "at the picks")
+        return y
+
+    found, dy = compare(
+        draws, ours, lambda *t: after(plain_convolution(*t, 1, padding)), x, w, bias, spoilt
+    )
+    if spoilt:
+        # No NaN or infinity that does reach a gradient may be lost.
+        dense = plain_convolution(x, w, bias, 1, padding).requires_grad_()
+        slopes = torch.autograd.grad(after(dense), dense, dy)[0].flatten(3)[:, :, :, None]
+        patches = F.unfold(x.flatten(0, 1), w.shape[3:], padding=padding).unflatten(0, x.shape[:2])
+        dw = (slopes * patches[:, :, None]).where(slopes != 0, 0).sum((1, 4))
+        dx = (slopes * w.flatten(2)[:, None, :, :, None]).where(slopes != 0, 0).sum(2)
+        dx = F.fold(dx.flatten(0, 1), x.shape[3:], w.shape[3:], padding=padding)
+        draws.require_close(found["dw"], dw.view(w.shape), "dw")
+        draws.require_close(found["dx"], dx.view(x.shape), "dx")
+    return found
+
+
+def wide_convolution(seed, dtype):
+    draws = Draws(seed, dtype)
+    stride, dilation = ((draws.size(1, 3), draws.size(2, 3)) for _ in range(2))
+    geometry = stride, (draws.randint(0, 3), draws.randint(0, 3)), dilation
+    x, w, bias = images_and_filters(draws, draws.size(40, 300), *geometry[1:])
+    if seed % 5 == 0:  # Many filters, and many samples of few pixels.
+        clients, samples, filters = len(x), draws.randint(1, 150), draws.randint(200, 300)
+        x, w = draws.tensor(clients, samples, 9, 2, 2), draws.tensor(clients, filters, 9, 3, 3)
+        bias, geometry = None, ((1, 1), (1, 1), (1, 1))
+
+    def ours(x, w, bias):
+        return multiply(WideConvolution(x, w, *geometry), x, w, bias)
+
+    spoilt = ("x", "dy") if seed % 3 == 0 else ()
+    return compare(draws, ours, lambda *t: plain_convolution(*t, *geometry), x, w, bias, spoilt)[0]
+
+
+def linear(seed, dtype):
+    draws = Draws(seed, dtype)
+    clients, rows = draws.randint(1, 3), draws.size(14, 100)
+    inputs, outputs = draws.size(150, 2500), draws.size(40, 600)
+    x, w = draws.tensor(clients, rows, inputs), draws.tensor(clients, outputs, inputs)
+    bias = draws.tensor(clients, outputs) if draws.random() < 0.8 else None
+
+    def theirs(x, w, bias):
+        return x @ w.mT + (0 if bias is None else bias[:, None])
+
+    spoilt = ("x", "w", "dy") if seed % 3 == 0 else ()
+    found, dy = compare(draws, lambda *t: affine(*t, native=True), theirs, x, w, bias, spoilt)
+    found["step"] = w.to(dtype, copy=True)
+    matrices.add_product(
+        found["step"], draws.laid_out(dy.mT), draws.laid_out(x), alpha=-0.25, beta=0.5
+    )
+    draws.require_close(found["step"], 0.5 * w - 0.25 * (dy.mT @ x), "step")
+    return found
+
+
+def pixels(seed, dtype):
+    draws = Draws(seed, dtype)
+    shape = [draws.size(4, 40) for _ in range(4)]
+    stored = torch.randint(256, shape, generator=draws.generator, dtype=torch.uint8)
+    moments = [
+        torch.rand(draws.choice([1, shape[1]]), 1, 1, generator=draws.generator, dtype=dtype) + 0.1
+        for _ in range(seed % 2 * 2)
+    ]
+    found, expected = elementwise.convert_pixels(stored, dtype, moments), stored.to(dtype) / 255
+    assert torch.equal(found, (expected - moments[0]) / moments[1] if moments else expected)
+    return {"x": found}
+
+
+def optimiser(seed, dtype):
+    from hpcfl.engine.optimizer import Optimizer
+
+    draws = Draws(seed, dtype, whole=False)
+    start = draws.tensor(draws.randint(1, 3), draws.size(50, 30_000))
+    kind, momentum = [("sgd", 0.0), ("sgd", 0.9), ("adam", 0.0)][seed % 3]
+    decay, found, expected = draws.choice([0.0, 0.1]), start.to(dtype, copy=True), start.clone()
+    ours = Optimizer(kind, 0.05, momentum, decay, native=True)
+    theirs = torch.optim.Adam if kind == "adam" else torch.optim.SGD
+    theirs = theirs(
+        [expected], 0.05, weight_decay=decay, **{"momentum": momentum} if momentum else {}
+    )
+    for step in range(3):
+        # Far from zero, where Adam's first step would magnify a rounding error.
+        expected.grad = (draws.tensor(*start.shape).clamp(-1, 1) + 2).float().double()
+        if step == 1 and seed % 2:
+            draws.spoil(expected.grad)
+        ours.step({"w": found}, {"w": expected.grad.to(dtype)})
+        theirs.step()
+    assert torch.equal(found.isfinite(), expected.isfinite())
+    draws.require_close(found.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0))
+    return {"w": found}
+
+
+def fixed_point(seed, dtype):
+    draws = Draws(seed, dtype, whole=False)
+    term = draws.tensor(draws.size(50, 40_000)).clamp(-3, 3).to(dtype)
+    term[::3] = term[::3].round() + 0.5  # Halves go to the even number.
+    scale = 2.0 ** draws.choice([0, 0, 20, 33, 52, 60])
+    words = [torch.full(term.shape, 7) for _ in range(1 + seed % 2)]
+    elementwise.add_fixed_point(words, term, scale, 2.0**40)
+    for place in {*range(min(30, len(term))), len(term) // 2, len(term) - 1}:
+        exact = Fraction(float(term[place])) * Fraction(scale)
+        expected = [round(exact), round((exact - round(exact)) * 2**40)]
+        assert [int(word[place]) - 7 for word in words] == expected[: len(words)]
+    return dict(enumerate(words))
+
+
+def dropout(seed, dtype):
+    draws = Draws(seed, dtype)
+    p, x = (
+        draws.choice([0.05, 0.25, 0.5, 0.9]),
+        torch.ones(2, 2**14 * draws.randint(1, 2) + seed % 2, dtype=dtype),
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        first, second = elementwise.dropout(x, p), elementwise.dropout(x, p)
+    torch.testing.assert_close(first.unique(), torch.tensor([0, 1 / (1 - p)], dtype=dtype))
+    dropped, later = first == 0, second == 0
+    pairs = dropped[0] & dropped[1], dropped[:, 1:] & dropped[:, :-1], dropped & later
+    for events, chance in [(dropped, p), *((pair, p * p) for pair in pairs)]:
+        assert abs(events.double().mean() - chance) < 6 * math.sqrt(chance / events.numel())
+    return {"mask": first}
+
+
+CASES = {
+    sparse_convolution: 120,
+    wide_convolution: 40,
+    linear: 40,
+    pixels: 10,
+    optimiser: 12,
+    fixed_point: 20,
+    dropout: 6,
+}
+"""With the number of seeds of each."""
