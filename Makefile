@@ -8,7 +8,10 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+# Installing compiles the kernels. Their folder is listed for the files that leave it.
+KERNELS := setup.py hpcfl/native/build.py hpcfl/native/c $(wildcard hpcfl/native/c/*.[ch])
+
+$(READY): pyproject.toml constraints.txt $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[mpich,hub,tensorboard,dev]"
 	touch $@

@@ -1,25 +1,34 @@
-"""hpcfl works as users install it: outside the checkout, from a wheel or from a git URL."""
+"""hpcfl works as users install it: from a wheel or from a git URL, with a compiler or without."""
 
 import ast
 import json
 import os
+import pkgutil
+import platform
+import runpy
+import shutil
 import site
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 import zipfile
 from email import message_from_bytes
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from cluster.scenes import need
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from programs import ENVIRONMENT
 
+import hpcfl
 from hpcfl.cluster.launch import mpiexec
 from hpcfl.mpi.library import probe
+from hpcfl.native import build, library
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +47,17 @@ def note(event, arguments):
 sys.addaudithook(note)
 """
 """Each process writes down which hpcfl it imports."""
+AWKWARD = """#!/bin/sh
+case "$*" in *-fopenmp* | *avx512*) exit 1 ;; esac
+exec "{}" -ffast-math -include "{}" "$@"
+"""
+"""A compiler that has neither OpenMP nor AVX-512, and uses fast maths unless told not to."""
+LIBRARIES = {
+    f"hpcfl/native/{build.library_name(name, bits).replace('.', '/')}{EXTENSION_SUFFIXES[0]}"
+    for name, instructions in build.INSTRUCTION_SETS.items()
+    if platform.machine() in instructions.machines
+    for bits in (32, 64)
+}
 
 
 def call(*words, cwd, **variables):
@@ -69,15 +89,39 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
+    """It is built from the sdist, which so has to hold all the C."""
     folder = tmp_path_factory.mktemp("wheel")
-    call(sys.executable, "-m", "pip", "wheel", *OFFLINE, repository, cwd=folder)
-    return next(folder.glob("hpcfl-*-py3-none-any.whl"))
+    sdist = "import sys, setuptools.build_meta as backend; backend.build_sdist(sys.argv[1])"
+    call(sys.executable, "-c", sdist, folder, cwd=repository)
+    call(sys.executable, "-m", "pip", "wheel", *OFFLINE, *folder.glob("*.tar.gz"), cwd=folder)
+    return next(folder.glob("hpcfl-*.whl"))
 
 
-def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
+@pytest.fixture
+def compiler():
+    found = shutil.which("gcc") or shutil.which("clang")
+    need("kernels", found and not library.obstacle(), "the native kernels cannot be built here")
+    return found
+
+
+def packed(wheel):
     with zipfile.ZipFile(wheel) as archive:
-        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == set(call("git", "ls-files", "hpcfl", cwd=repository).splitlines())
+        return {name for name in archive.namelist() if ".dist-info/" not in name}
+
+
+def tracked(repository):
+    return set(call("git", "ls-files", "hpcfl", cwd=repository).splitlines())
+
+
+def test_the_wheel_holds_the_package_and_each_library_and_nothing_else(compiler, repository, wheel):
+    assert packed(wheel) == tracked(repository) | LIBRARIES
+    with zipfile.ZipFile(wheel) as archive:
+        assert len({archive.read(name) for name in LIBRARIES}) == len(LIBRARIES) > 0
+
+
+def test_the_libraries_are_not_taken_for_modules(compiler):
+    names = [module.name for module in pkgutil.walk_packages(hpcfl.__path__, "hpcfl.")]
+    assert "hpcfl.native.library" in names and not [name for name in names if "_float" in name]
 
 
 def test_the_wheel_asks_for_what_it_imports_and_no_more(wheel):
@@ -100,27 +144,43 @@ def test_the_wheel_asks_for_what_it_imports_and_no_more(wheel):
     assert used - required <= {"huggingface-hub", "tensorboard"} <= extras
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_sweeps_and_reports(origin, repository, wheel, tmp_path):
-    prefix, log = tmp_path / "venv", tmp_path / "imports"
-    venv.create(prefix, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))
-    # A folder named in a .pth file lends its packages, but not its own .pth files: an editable
-    # hpcfl there stays out of sight.
-    (packages / "borrowed.pth").write_text("\n".join([*site.getsitepackages(), "import witness"]))
-    (packages / "witness.py").write_text(WITNESS)
-    source = wheel if origin == "wheel" else f"git+{repository.as_uri()}"
-    pip = [prefix / "bin/python", "-m", "pip", "install", "--ignore-installed", "--no-compile"]
-    call(*pip, *OFFLINE, source, cwd=tmp_path)
-    variables = {"HPCFL_MPIEXEC": mpiexec(), "MPI4PY_LIBMPI": probe().path, "WITNESS": str(log)}
+class Installed:
+    """A new environment that borrows this one's packages, and has its own hpcfl."""
 
-    def hpcfl(*words):
-        home = str(tmp_path / "home")
-        return call(prefix / "bin/hpcfl", *words, cwd=tmp_path, HPCFL_HOME=home, **variables)
+    def __init__(self, folder, *source, **variables):
+        self.folder, self.bin, self.log = folder, folder / "venv/bin", folder / "imports"
+        venv.create(self.bin.parent, symlinks=True)
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": self.bin.parent}))
+        # A folder named in a .pth file lends its packages, but not its own .pth files: an editable
+        # hpcfl there stays out of sight.
+        borrowed = [*site.getsitepackages(), "import witness"]
+        (self.packages / "borrowed.pth").write_text("\n".join(borrowed))
+        (self.packages / "witness.py").write_text(WITNESS)
+        pip = [self.bin / "python", "-m", "pip", "install", "--ignore-installed", "--no-compile"]
+        call(*pip, *OFFLINE, *source, cwd=folder, **variables)
 
-    hpcfl("run", "demo", *SHORT, "--out", "runs/demo", "-n", "2")
-    hpcfl("sweep", "demo", *SHORT, "algorithm=fedavg,fedprox", "--out", "runs/compare")
-    shown = hpcfl("report", "runs")
+    def __call__(self, program, *words):
+        variables = {"HPCFL_MPIEXEC": mpiexec(), "MPI4PY_LIBMPI": probe().path}
+        variables |= {"WITNESS": str(self.log), "HPCFL_HOME": str(self.folder / "home")}
+        return call(self.bin / program, *words, cwd=self.folder, **variables)
+
+    def demo(self, *words):
+        """Its output, and the kernels that it used."""
+        shown = self("hpcfl", "run", "demo", *SHORT, *words, "--out", "runs/demo")
+        run = hpcfl.load(self.folder / "runs/demo")
+        assert run.status == "finished"
+        return shown, run.config["engine"]["kernels"]
+
+    def imports(self):
+        """The folder that each process found hpcfl in."""
+        return [Path(line).parents[1] for line in self.log.read_text().splitlines()]
+
+
+def test_a_copy_from_a_wheel_runs_sweeps_and_reports(wheel, tmp_path):
+    installed = Installed(tmp_path, wheel)
+    assert installed.demo("-n", "2")[1] == ("torch" if library.obstacle() else "native")
+    installed("hpcfl", "sweep", "demo", *SHORT, "algorithm=fedavg,fedprox", "--out", "runs/compare")
+    shown = installed("hpcfl", "report", "runs")
 
     results = [json.loads(path.read_text()) for path in sorted(tmp_path.rglob("result.json"))]
     assert [(r["status"], r["ranks"]) for r in results] == [("finished", n) for n in (1, 1, 2)]
@@ -129,5 +189,52 @@ def test_an_installed_copy_runs_sweeps_and_reports(origin, repository, wheel, tm
         figure = f"{100 * result['target_accuracy']:.1f}"
         assert figure in shown and figure in page
     # Three commands, the run's two ranks and the sweep's one.
-    imports = log.read_text().splitlines()
-    assert len(imports) >= 6 and set(imports) == {str(packages / "hpcfl/__init__.py")}
+    assert len(installed.imports()) >= 6 and set(installed.imports()) == {installed.packages}
+
+
+def test_a_copy_from_git_runs_on_what_an_awkward_compiler_builds(repository, compiler, tmp_path):
+    (tmp_path / "strict.h").write_text("#if __FINITE_MATH_ONLY__\n#error NaN is lost\n#endif\n")
+    (tmp_path / "cc").write_text(AWKWARD.format(compiler, tmp_path / "strict.h"))
+    (tmp_path / "cc").chmod(0o755)
+    variables = {"CC": str(tmp_path / "cc"), "CFLAGS": "-Ofast", "LDFLAGS": "-ffast-math"}
+    installed = Installed(tmp_path, f"git+{repository.as_uri()}", **variables)
+    shown, kernels = installed.demo("engine.threads=2", "rounds=1")
+    assert kernels == "native" and "avx512" not in shown and "without OpenMP" in shown
+    assert installed.imports() == [installed.packages]
+    # A library that is linked with fast maths flushes tiny numbers to zero in whoever loads it.
+    load = "import ctypes, sys; [*map(ctypes.CDLL, sys.argv[1:])]; print(float('1e-310') / 2)"
+    assert installed("python", "-c", load, *installed.packages.rglob("*.so")) == "5e-311\n"
+
+
+def test_an_editable_copy_runs_with_no_compiler_on_the_path(repository, tmp_path):
+    call("git", "clone", repository, "clone", cwd=tmp_path)
+    installed = Installed(tmp_path, "-e", "./clone", PATH=str(tmp_path / "nothing"), CC="")
+    shown, kernels = installed.demo()
+    assert kernels == "torch" and "kernels: torch. The native ones cannot be used" in shown
+    assert installed.imports() == [tmp_path / "clone"]
+
+
+def test_a_failed_build_gives_a_wheel_without_the_libraries_of_earlier_ones(repository, tmp_path):
+    call("git", "clone", repository, ".", cwd=tmp_path)
+    call(sys.executable, "setup.py", "build", cwd=tmp_path, CC="false")
+    (folder,) = tmp_path.glob("build/lib*/hpcfl/native/c")
+    for name in ("removed.c", *(Path(name).name for name in LIBRARIES)):
+        (folder / name).write_text("stale")
+    call(sys.executable, "-m", "pip", "wheel", *OFFLINE, ".", cwd=tmp_path, CC="false")
+    assert packed(next(tmp_path.glob("*.whl"))) == tracked(repository)
+
+
+def test_changed_c_is_never_paired_with_an_older_library(repository, tmp_path):
+    def stale():
+        make = subprocess.run(["make", "--question", "install"], cwd=tmp_path, capture_output=True)
+        name = runpy.run_path(str(tmp_path / "hpcfl/native/build.py"))["library_name"]("avx2", 32)
+        return make.returncode == 1, name != build.library_name("avx2", 32)
+
+    call("git", "clone", repository, ".", cwd=tmp_path)
+    (tmp_path / ".venv").mkdir()
+    (tmp_path / ".venv/.installed").touch()
+    assert stale() == (False, False)
+    header = tmp_path / "hpcfl/native/c" / build.HEADERS[0].name
+    header.write_text(f"{header.read_text()}\n")
+    os.utime(header, (time.time() + 1,) * 2)
+    assert stale() == (True, True)

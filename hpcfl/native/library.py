@@ -22,14 +22,15 @@ def instruction_set() -> str | None:
 def obstacle() -> str | None:
     """Why this process cannot use the kernels, or None if it can."""
     if not _supported():
-        return "they need a processor with AVX2, AVX-512 or NEON"
+        return "they need AVX2, AVX-512 or NEON; use a processor that has one of those"
+    again = "install hpcfl again (pip install --force-reinstall --no-deps --no-cache-dir)"
     if instruction_set() is None:
-        return "they were not built; install hpcfl again with a C compiler (gcc or clang) on PATH"
+        return f"they were not built, or their C has changed; put gcc or clang on PATH and {again}"
     try:
         for precision in PRECISIONS:
             load(precision)
     except OSError as error:
-        return f"they cannot be loaded ({error}); install hpcfl again on this machine"
+        return f"they cannot be loaded ({error}); {again} on this kind of machine"
     return None
 
 
