@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import small
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import hpcfl
@@ -16,6 +17,7 @@ from hpcfl.models import MODELS
         ("mlp", (1, 28, 28), 10, 199_210),  # McMahan et al. give both of these counts.
         ("cnn", (1, 28, 28), 10, 1_663_370),
         ("lenet", (3, 32, 32), 10, 456 + 2416 + 48_120 + 10_164 + 850),
+        ("cifar-cnn", (3, 32, 32), 10, 896 + 18_496 + (64 * 14 * 14 + 1) * 128 + 1290),
         ("resnet18", (3, 224, 224), 1000, 11_689_512),  # torchvision's.
     ],
 )
@@ -27,6 +29,25 @@ def test_models_have_their_published_sizes(name, shape, classes, count):
 @pytest.mark.parametrize("name", ["linear", "mlp", "lenet", "cnn"])
 def test_models_adapt_to_the_input(name, shape):
     assert MODELS[name](shape, 7)(torch.zeros(2, *shape)).shape == (2, 7)
+
+
+@pytest.mark.parametrize("shape", [(1, 6, 6), (3, 7, 11), (3, 32, 32)])
+def test_cifar_cnn_is_pfls_model_at_any_size(shape):
+    model, x = MODELS["cifar-cnn"](shape, 7), torch.randn(4, *shape)
+    w1, b1, w2, b2, w3, b3, w4, b4 = model.parameters()
+    with torch.random.fork_rng():  # So that both draw the same masks.
+        h = F.conv2d(F.conv2d(x, w1, b1).relu(), w2, b2).relu()
+        h = F.dropout(F.max_pool2d(h, 2), 0.25).flatten(1)
+        expected = F.linear(F.dropout(F.linear(h, w3, b3).relu(), 0.5), w4, b4)
+    assert torch.equal(model(x), expected)
+
+
+def test_cifar_cnn_refuses_small_images_and_is_stacked_on_larger_ones(tmp_path, capsys):
+    options = {"model": "cifar-cnn", "source": small.blobs(shape=(1, 5, 5)) | {"images": True}}
+    with pytest.raises(hpcfl.InputError, match=r"at least 6x6.*\(1, 5, 5\).*input\.size"):
+        small.run(tmp_path, **options)
+    assert small.run(tmp_path, "input.size=6", **options).status == "finished"
+    assert "one at a time" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("options", ["model.stem=cifar model.norm=group", "model.stem=imagenet"])

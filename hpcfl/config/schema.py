@@ -29,7 +29,7 @@ class TaskChoice(Choice):
 
 class ModelOptions(Choice):
     name: str = "mlp"
-    """`linear`, `mlp`, `lenet`, `cnn`, `resnet18` or `file.py:build`."""
+    """`linear`, `mlp`, `lenet`, `cnn`, `cifar-cnn`, `resnet18` or `file.py:build`."""
     init: str | None = None
     """Starting weights: a safetensors file, or a Hugging Face name."""
     head: str | None = None

@@ -7,5 +7,6 @@ MODELS = {
     "mlp": small.mlp,
     "lenet": small.lenet,
     "cnn": small.cnn,
+    "cifar-cnn": small.cifar_cnn,
     "resnet18": resnet.resnet18,
 }

@@ -1,4 +1,4 @@
-"""Small models: linear, McMahan et al.'s 2NN and CNN (2017), and LeNet (LeCun et al. 1998)."""
+"""Small models: linear, 2NN and CNN (McMahan et al. 2017), LeNet (LeCun et al. 1998) and pfl's."""
 
 import math
 from collections import OrderedDict
@@ -40,16 +40,26 @@ def cnn(
     return _classifier(layers, features, (512,), classes, dropout)
 
 
+def cifar_cnn(input_shape: Shape, classes: int) -> nn.Module:
+    """The model of pfl-research's CIFAR-10 benchmark."""
+    require_images(input_shape, side=6)
+    channels, *sides = input_shape
+    layers: list[nn.Module] = [nn.Conv2d(channels, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3)]
+    layers += [nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
+    features = 64 * math.prod((side - 4) // 2 for side in sides)
+    return _classifier(layers, features, (128,), classes, 0.5)
+
+
 def normalisation(norm: Norm, channels: int) -> nn.Module:
     """Two groups, as Hsieh et al. (2020) use for federated learning."""
     return nn.BatchNorm2d(channels) if norm == "batch" else nn.GroupNorm(2, channels)
 
 
-def require_images(input_shape: Shape) -> None:
-    if len(input_shape) != 3 or min(input_shape[1:]) < 4:
+def require_images(input_shape: Shape, side: int = 4) -> None:
+    if len(input_shape) != 3 or min(input_shape[1:]) < side:
         raise InputError(
-            f"model.name: this model needs images of at least 4x4, and the samples have shape "
-            f"{input_shape}; use mlp or linear, or set source.images and input.size"
+            f"model.name: this model needs images of at least {side}x{side}, and the samples have "
+            f"shape {input_shape}; use mlp or linear, or set source.images and input.size"
         )
 
 
