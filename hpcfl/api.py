@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcfl.cluster.launch import check_ranks, launch, local_launcher
-from hpcfl.config.overrides import Origin, gather, split_origin
+from hpcfl.config.overrides import Origin, apply, gather, split_origin
 from hpcfl.config.request import Request, make_request, pack
 from hpcfl.errors import InputError
 from hpcfl.mpi.faults import guard
@@ -67,7 +67,9 @@ def finetune(
 
     def request() -> Request:
         parent = load(pretrained.path if isinstance(pretrained, Run) else pretrained)
-        settings = gather((handover(parent) or parent).config, overrides, options)
+        # Its kernels are kept where they can be had, and not required where they cannot.
+        config = apply((handover(parent) or parent).config, [("engine.kernels", "auto")])
+        settings = gather(config, overrides, options)
         return make_request(settings, Path(out), force, parent.path)
 
     return _start(request, ranks)

@@ -1,4 +1,4 @@
-"""Check that MPI, its launcher, the devices and the stores' folder fit together."""
+"""Check that MPI, its launcher, the devices, the kernels and the stores' folder fit together."""
 
 import importlib.metadata
 import os
@@ -137,6 +137,7 @@ class Doctor:
             if world.size > 1:
                 self._fact("world", f"{world.size} ranks of {world.library}, as launched")
             self._devices(world)
+            self._kernels(world)
             if world.size > 1:
                 self._allreduce(world)
             self._home(world)
@@ -165,6 +166,20 @@ class Doctor:
             )
         if max(Counter(gpu for _, _, gpu, _ in seen if gpu).values(), default=0) > 1:
             self._problem("some ranks share a GPU", "start as many ranks on a node as it has GPUs")
+
+    def _kernels(self, world: World) -> None:
+        """A run can do without them, so their absence is no problem."""
+        from hpcfl.native import library
+
+        if obstacle := library.obstacle():
+            text = f"torch. The native ones cannot be used: {obstacle}"
+        else:
+            threads = "" if library.load(32).has_threads() else ", on one thread: no OpenMP"
+            text = f"native ({library.instruction_set()}){threads}"
+        seen = world.gather(text)
+        for text in dict.fromkeys(seen):
+            ranks = ", ".join(str(rank) for rank, own in enumerate(seen) if own == text)
+            self._fact("kernels", text if len(set(seen)) == 1 else f"rank {ranks}: {text}")
 
     def _allreduce(self, world: World) -> None:
         import torch

@@ -10,6 +10,7 @@ from hpcfl.config.arguments import check_options, savable
 from hpcfl.config.imports import forget_edited, importing_from
 from hpcfl.config.kinds import KINDS, Kind
 from hpcfl.config.module_search import Scope
+from hpcfl.config.older import KERNELS, predates_kernels, with_kernels
 from hpcfl.config.overrides import Settings, apply, leaves
 from hpcfl.config.schema import Config, roles
 from hpcfl.config.user_code import find, scope_of
@@ -57,6 +58,7 @@ def assemble(
     `copies` holds the copy to load in place of each Python file that the settings name.
     """
     config, copies = validate(Config, {"source": {}, **settings}), copies or {}
+    settled = _settled(config, settings, saved)
     settings, parts = config.settings(), Parts()
     scope = scope_of(settings, copies)
     forget_edited()
@@ -77,8 +79,7 @@ def assemble(
         raise InputError(
             f'{config.task.name}: better must give "higher" or "lower" for each metric'
         )
-    settings = apply(settings, _settled(config, saved or {}))
-    return Assembly(validate(Config, settings), parts, scope)
+    return Assembly(validate(Config, apply(settings, settled)), parts, scope)
 
 
 def _choice_at(config: Config, place: str) -> Choice:
@@ -112,9 +113,12 @@ def _create(
         raise InputError(f"{place}: {locate(error)}") from error
 
 
-def _settled(config: Config, saved: Settings) -> list[tuple[str, Any]]:
+def _settled(config: Config, asked: Settings, saved: Settings | None) -> list[tuple[str, Any]]:
     """A value for each `auto` that follows from another option, or that was settled before."""
-    values = {"partition.seed": config.seed, "client.horizon": max(1, config.rounds)}
-    values |= {key: value for key, value in leaves(saved) if Role.SETTLED_ONCE in roles(key)}
+    values: Settings = {"partition.seed": config.seed, "client.horizon": max(1, config.rounds)}
+    if saved:
+        values |= {k: v for k, v in leaves(with_kernels(saved)) if Role.SETTLED_ONCE in roles(k)}
+    elif predates_kernels(asked):
+        values[KERNELS] = "torch"
     given = dict(leaves(config.settings()))
     return [(key, value) for key, value in values.items() if given.get(key) == "auto"]

@@ -6,14 +6,15 @@ from typing import Any
 
 from hpcfl.config.arguments import savable
 from hpcfl.config.kinds import KINDS
+from hpcfl.config.older import with_kernels
 from hpcfl.config.overrides import Settings
 from hpcfl.config.schema import Config
 from hpcfl.options import validate
 
 
 def with_defaults(saved: Mapping[str, Any]) -> Settings:
-    """A saved config, with every option that has been added since at its default."""
-    settings = validate(Config, saved).settings()
+    """A saved config, with every option that has been added since as the run had it."""
+    settings = validate(Config, with_kernels(saved)).settings()
     for table, defaults in _built_in_parts(settings):
         table.update(defaults | table)
     return settings

@@ -151,9 +151,11 @@ class EngineOptions(Options):
     draws in training, such as dropout's masks. `auto` depends on the number of ranks."""
     threads: Annotated[Count | Auto, _OF_THE_MACHINE | Role.FREE_IN_FINETUNING] = "auto"
     """For each rank. It changes the low bits. `auto` is the rank's share of the node's cores."""
-    kernels: Annotated[Literal["auto", "native", "torch"], _OF_THE_MACHINE] = "auto"
-    """`native` is hpcfl's own C for the CPU, which `auto` takes where it can. It changes the low
-    bits."""
+    kernels: Annotated[
+        Literal["auto", "native", "torch"], _OF_THE_MACHINE | Role.FREE_IN_FINETUNING
+    ] = "auto"
+    """`native` is hpcfl's own C, for a CPU in `float32` or `float64`. `auto` takes it if every
+    rank can load it. It changes the low bits."""
     cuda_graphs: bool = False
     """Replay local steps as CUDA graphs, which pays with many steps a round. It needs a built-in
     algorithm, criterion and task."""

@@ -21,6 +21,7 @@ from hpcfl.experiment.compatibility import (
     require_same_pretraining,
     require_same_run,
 )
+from hpcfl.experiment.kernels import refuse_conflict, settle_kernels, settled_by_parent
 from hpcfl.experiment.progress import Display
 from hpcfl.experiment.setup import Prepared, set_up
 from hpcfl.files import file_digest
@@ -64,7 +65,9 @@ def perform(
 def rehearse(assembly: Assembly, stores: Mapping[str, Path]) -> None:
     """Raise what a run would raise before its first round. This uses one core and no GPU."""
     world, config = World(), assembly.config
-    engine = config.engine.model_copy(update={"device": "cpu", "threads": 1})
+    refuse_conflict(config.engine)
+    # The nodes that do the run may have the native kernels although this one has not.
+    engine = config.engine.model_copy(update={"device": "cpu", "threads": 1, "kernels": "torch"})
     init = fetch(config.model.init) if config.model.init else None
     with occupy(engine, world) as hardware, importing_from(assembly.scope):
         try:
@@ -85,18 +88,22 @@ class Experiment:
         request, world, folder = self._request, self._world, self.folder
         saved, before = world.first(lambda: (folder.saved_config(), result_of(folder.run)))
         parent = open_run(request.pretrained) if request.pretrained else None
-        earlier = parent.config if parent else saved
+        earlier = settled_by_parent(parent.config, saved) if parent else saved
         assembly = assemble(request.settings, request.objects, earlier, self._copies)
         stores, init, record = world.first(lambda: self._admit(assembly, parent, bool(saved)))
         if self._is_over(saved, before, assembly.config.rounds):
             return
 
         engine = world.first(lambda: resolve(assembly.config.engine, world))
+        kernels = settle_kernels(engine, request, bool(saved), world)
+        engine = engine.model_copy(update={"kernels": kernels.name})
         assembly = assembly.with_engine(**dict(engine))
         with occupy(engine, world) as hardware, importing_from(assembly.scope):
             prepared = set_up(
                 assembly, stores, init, parent, hardware, world, self._clock, self._display
             )
+            for line in (*kernels.lines, *(f"warning: {text}" for text in kernels.warnings)):
+                self._display.say(line)
             world.wait()  # Nothing is written until every rank has accepted its input.
             folder.share_claim(world.first(lambda: folder.claim(saved, before)))
             with signals.deferred():
@@ -104,6 +111,7 @@ class Experiment:
                 world.first(lambda: folder.begin(settings, record, self._copies))
                 result = self._result = self._blank_result(assembly.parts.task, hardware)
             self._pretrain(prepared, parent, result, signals)
+            result.warnings = [*result.warnings, *kernels.warnings]
             self._finetune(prepared, result)
         with signals.deferred():
             result.status = "finished"

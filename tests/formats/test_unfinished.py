@@ -41,6 +41,7 @@ def test_a_stopped_run_goes_on(name, config):
     run = hpcfl.run(config, out=name)
     assert len(before) == 3 and run.metrics[:3] == before
     assert_same(run, hpcfl.run(config, out="fresh"))
+    assert run.config["engine"]["kernels"] == "torch"
     assert not Path(name, "previous-result.json").exists()
 
 
@@ -78,6 +79,8 @@ def test_a_sweep_is_taken_up_by_the_same_command():
         assert files(Path("sweep", row["folder"])) == files(KEPT / "sweep" / row["folder"])
     logs = [log.read_text() for log in Path("sweep").glob("*/*/output.log")]
     assert sum("resuming after round" in log for log in logs) == 2
+    runs = {row["arm"]: hpcfl.load(Path("sweep", row["folder"])) for row in rows[4:]}
+    assert {runs[arm].config["engine"]["kernels"] for arm in ("killed", "stopped")} == {"torch"}
     for number, row in enumerate(rows[4:]):
         arm = {key: value for key, value in ARMS[row["arm"]].items() if key != "grid"}
         rate = {"finetune.lr": row.get("finetune.lr")}

@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python -m recorded.cases
 
-They use only the public interface, so any version of hpcfl can run them. Record again only for a
+They use only the public interface, so any later hpcfl can run them. Record again only for a
 change that is meant to move results, in the commit that makes it.
 """
 
@@ -37,7 +37,7 @@ COMMON = {
     "server": {"participation": 0.7},
     "evaluate": {"every": 2},
     "finetune": {"epochs": 2},
-    "engine": {"device": "cpu", "threads": 1, "stack_size": 3},
+    "engine": {"device": "cpu", "threads": 1, "stack_size": 3, "kernels": "torch"},
 }
 IMAGES = {"source": problems.classes((3, 8, 8), SIZES) | {"images": True}}
 MODELS = {

@@ -1,0 +1,30 @@
+"""Configs that version 0.1.0 saved. It had no `engine.kernels`, and used torch's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hpcfl.config.overrides import Settings, apply
+
+KERNELS = "engine.kernels"
+
+_ALWAYS_SAVED = {
+    "engine": {"device", "precision", "stack_size", "threads", "cuda_graphs"},
+    "partition": {"classes_per_client", "shards_per_client", "clients_per_domain", "alpha"},
+}
+
+
+def with_kernels(saved: Mapping[str, Any]) -> Settings:
+    """The config in a run's folder, with the kernels that the run used."""
+    return apply(dict(saved), [(KERNELS, saved.get("engine", {}).get("kernels", "torch"))])
+
+
+def predates_kernels(settings: Mapping[str, Any]) -> bool:
+    """Whether valid settings, from wherever, are such a config.
+
+    Every one of them has all other engine options settled, and the options of all partition
+    schemes at once, although a run has one scheme. A config that is written by hand has no reason
+    to, and if it does, it only runs on the slower kernels.
+    """
+    engine = settings.get("engine", {})
+    complete = all(keys <= settings.get(table, {}).keys() for table, keys in _ALWAYS_SAVED.items())
+    return complete and "kernels" not in engine and "auto" not in engine.values()
