@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from workloads import WORKLOADS, write_data
+from workloads import DEFAULT, WORKLOADS, write_data
 
 import hpcfl
 
@@ -78,7 +78,8 @@ def time_workloads(folder: Path, device: str, names: list[str]) -> None:
         write_data(load, data)
         base = (
             f"{COMMON} model={load.model} algorithm={load.algorithm} engine.device={device} "
-            f"client.batch_size={load.batch} server.participation={load.cohort / load.clients}"
+            f"client.batch_size={load.batch} server.participation={load.cohort / load.clients} "
+            f"client.optimizer={load.optimizer}"
         )
         runs = [run(data, f"{base} {variant}") for variant in variants]
         cells = [f"{np.median([row['seconds'] for row in r.metrics[1:]]):.3f}" for r in runs]
@@ -88,7 +89,7 @@ def time_workloads(folder: Path, device: str, names: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", default=DEFAULT)
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch sees no GPU; run this on a GPU node, with a CUDA build of torch")

@@ -19,15 +19,22 @@ from workloads import WORKLOADS, write_data
 
 from hpcfl.cluster.launch import mpiexec
 
-# A rank's program. It notes the peak resident memory after every round.
+# A rank's program. It notes the peak resident memory after every round. Two runs that share a
+# folder MEETING begin their rounds together.
 RANK = """
-import json, os, sys
+import json, os, sys, tempfile, time
 import hpcfl
 from hpcfl.experiment import pretraining
 
 peaks, run_round = [], pretraining.run_round
 
 def noting(*arguments):
+    if not peaks and (meeting := os.environ.get("MEETING")):
+        tempfile.mkdtemp(dir=meeting)
+        deadline = time.monotonic() + 120
+        while len(os.listdir(meeting)) < 2:
+            assert time.monotonic() < deadline, "the other run never began"
+            time.sleep(0.001)
     outcome = run_round(*arguments)
     with open("/proc/self/status") as status:  # ru_maxrss would include the parent's peak.
         peaks.append(int(status.read().split("VmHWM:")[1].split()[0]) / 1024)
@@ -43,10 +50,10 @@ COMMON = "partition.scheme=given client.batch_size=10 evaluate.every=0 engine.th
 class Measured:
     """One run in processes of its own, on a store that was built beforehand."""
 
-    def __init__(self, data: Path, settings: str, ranks: int = 1) -> None:
+    def __init__(self, data: Path, settings: str, ranks: int = 1, meeting: str = "") -> None:
         out = Path(tempfile.mkdtemp(dir=data.parent))
         options = [f"source.dataset={data}", *COMMON.split(), *settings.split()]
-        environment = {**os.environ, "HPCFL_HOME": str(data.parent)}
+        environment = {**os.environ, "HPCFL_HOME": str(data.parent), "MEETING": meeting}
         if ranks > (os.cpu_count() or 1):
             environment["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
         launcher = [mpiexec(), "-n", str(ranks)] if ranks > 1 else []
@@ -110,17 +117,26 @@ def states(folder: Path) -> None:
         print(f"  {ranks} rank(s): {peaks[9]:.0f} MB after 10 rounds, {peaks[29]:.0f} after 30")
 
 
-def efficiency(folder: Path) -> None:
-    data, settings = device_data(folder), "model=lenet rounds=10 server.participation=0.1"
-    half, trials = f"{settings} server.participation=0.05", []
-    for _ in range(3):
+def side_by_side(data: Path, settings: str) -> float:
+    """The slower of two one-rank runs at once: what the machine gives processes that never talk."""
+    meeting = tempfile.mkdtemp(dir=data.parent)
+    with ThreadPoolExecutor(2) as pool:
+        return max(pool.map(lambda _: Measured(data, settings, 1, meeting).seconds, range(2)))
+
+
+def efficiency(folder: Path, rounds: int = 20, repeats: int = 3) -> None:
+    data, settings = device_data(folder), f"model=lenet rounds={rounds} server.participation=0.1"
+    trials = []
+    for _ in range(repeats):
         alone, together = Measured(data, settings), Measured(data, settings, 2)
-        with ThreadPoolExecutor(2) as pool:  # What the machine gives two processes that never talk.
-            apart = max(run.seconds for run in pool.map(Measured, [data] * 2, [half] * 2))
-        trials.append([alone.seconds, together.seconds, apart])
-    one, two, apart = np.median(trials, axis=0)
+        both = side_by_side(data, settings)
+        halves = side_by_side(data, f"{settings} server.participation=0.05")
+        trials.append([alone.seconds, together.seconds, both, halves])
+    one, two, both, halves = np.median(trials, axis=0)
     print(f"The device workload: {one:.3f} s on 1 rank, {two:.3f} s on 2: {one / two / 2:.0%}")
-    print(f"  two separate runs of half the cohort each: {apart:.3f} s: {one / apart / 2:.0%}")
+    print(f"  two independent runs at once: {both:.3f} s, so the machine keeps {one / both:.0%}")
+    print(f"  and of that, two ranks keep {both / two / 2:.0%}")
+    print(f"  two independent runs of half the cohort: {halves:.3f} s: {one / halves / 2:.0%}")
     breakdown = together.breakdown
     print("  on 2, ms a round:", {name: round(1000 * s, 2) for name, s in breakdown.items()})
     project(breakdown["training"] + breakdown["data"])

@@ -2,14 +2,14 @@
 
 import json
 import os
+import runpy
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-LR = 0.05
 MEAN, STD = 0.5, 0.125
 XI = 1e-5
 STANDARD_SHARE = 0.1
@@ -18,6 +18,7 @@ STANDARD_SHARE = 0.1
 @dataclass(frozen=True)
 class Workload:
     model: str
+    """A built-in one, or `file.py:build`."""
     clients: int
     samples: int
     cohort: int
@@ -25,6 +26,14 @@ class Workload:
     shape: tuple[int, ...] = (3, 32, 32)
     dirichlet: float | None = None
     algorithm: str = "fedavg"
+    optimizer: str = "sgd"
+    lr: float = 0.05
+
+    def build(self):
+        from hpcfl.models import MODELS
+
+        file, _, name = self.model.rpartition(":")
+        return (runpy.run_path(file) if file else MODELS)[name](self.shape, 10)
 
 
 WORKLOADS = {
@@ -33,7 +42,16 @@ WORKLOADS = {
     "tiny": Workload("mlp", 10_000, 20, 500, 10, shape=(1, 28, 28)),
     "skewed": Workload("lenet", 200, 250, 40, 32, dirichlet=0.3),
     "fedgtst": Workload("lenet", 1000, 50, 100, 10, algorithm="fedgtst"),
+    "cifar-cnn": Workload("cifar-cnn", 1000, 50, 50, 10, lr=0.1),
     "resnet": Workload("resnet18", 8, 64, 8, 32),
+}
+DEFAULT = list(WORKLOADS)
+"""The others run only when they are named."""
+_PADDED = f"{Path(__file__).resolve().with_name('padded.py')}:build"
+WORKLOADS |= {
+    "mcmahan": Workload("cnn", 100, 600, 10, 10, shape=(1, 28, 28)),
+    "padded": replace(WORKLOADS["device"], model=_PADDED, shape=(1, 28, 28)),
+    "device-adam": replace(WORKLOADS["device"], optimizer="adam", lr=1e-3),
 }
 
 
@@ -82,7 +100,6 @@ class Trial:
         import torch
 
         from hpcfl.keys import key
-        from hpcfl.models import MODELS
 
         with np.load(self.data) as file:
             x, y = torch.from_numpy(file["x_train"]), torch.from_numpy(file["y_train"])
@@ -96,21 +113,23 @@ class Trial:
             return scaled(x[rows]), y[rows]
 
         torch.manual_seed(key(0, "model"))  # The weights that hpcfl starts from.
-        return MODELS[self.workload.model](self.workload.shape, 10).to(memory_format=layout), read
+        return self.workload.build().to(memory_format=layout), read
 
     def mark(self) -> None:
         """Call before the first round and after each."""
         self.marks.append(time.time())
 
-    def report(self, model) -> None:
+    def report(self, model, **more) -> None:
         import torch
 
         megabytes = peak_megabytes()
         with np.load(self.data) as file, torch.no_grad():
             x, y = scaled(torch.from_numpy(file["x_test"])), torch.from_numpy(file["y_test"])
-            # In train mode, since not every simulator averages BatchNorm's statistics.
-            test_loss = torch.nn.functional.cross_entropy(model.train()(x), y).item()
-        figures = {"marks": self.marks, "megabytes": megabytes, "test_loss": test_loss}
+            # Only BatchNorm is in train mode, since not every simulator averages its statistics.
+            for layer in model.modules():
+                layer.training = isinstance(layer, torch.nn.BatchNorm2d)
+            test_loss = torch.nn.functional.cross_entropy(model(x), y).item()
+        figures = {"marks": self.marks, "megabytes": megabytes, "test_loss": test_loss, **more}
         os.write(1, f"FIGURES {json.dumps(figures)}\n".encode())  # One write, so ranks cannot mix.
 
 

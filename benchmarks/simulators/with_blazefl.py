@@ -5,7 +5,7 @@ import threading
 
 import torch
 from blazefl.contrib import FedAvgBaseServerHandler, FedAvgThreadPoolClientTrainer
-from workloads import LR, Trial
+from workloads import Trial
 
 torch.set_num_threads(1)
 trial = Trial()
@@ -42,7 +42,7 @@ share = workload.cohort / workload.clients
 common = {"model_selector": Models(), "model_name": "", "dataset": Batches(), "device": "cpu"}
 common |= {"num_clients": workload.clients, "batch_size": workload.batch, "seed": 0}
 server = FedAvgBaseServerHandler(global_round=trial.rounds, sample_ratio=share, **common)
-trainer = Trainer(epochs=1, lr=LR, num_parallels=2, **common)
+trainer = Trainer(epochs=1, lr=workload.lr, num_parallels=2, **common)
 trial.mark()
 for number in range(1, trial.rounds + 1):
     cohort = sorted(trial.cohort(number), key=lambda client: -trial.sizes[client])

@@ -3,7 +3,7 @@
 import os
 import time
 
-from workloads import LR, MEAN, STANDARD_SHARE, STD, XI, Trial
+from workloads import MEAN, STANDARD_SHARE, STD, XI, Trial
 
 import hpcfl
 
@@ -18,10 +18,10 @@ run = hpcfl.run(
     input={"mean": MEAN, "std": STD},
     model=workload.model,
     algorithm={"name": workload.algorithm, **options},
-    client={"lr": LR, "batch_size": workload.batch},
+    client={"optimizer": workload.optimizer, "lr": workload.lr, "batch_size": workload.batch},
     server={"participation": workload.cohort / workload.clients},
     evaluate={"every": 0},
-    engine={"threads": 1, "device": "cpu"},
+    engine={"threads": 1, "device": "cpu", "kernels": os.environ.get("BENCH_KERNELS", "auto")},
 )
 # The rounds are laid back from the end, so start-up includes the last evaluation and save.
 trial.marks = [time.time()]

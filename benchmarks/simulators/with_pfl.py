@@ -12,7 +12,7 @@ from pfl.data.federated_dataset import FederatedDataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
-from workloads import LR, Trial
+from workloads import Trial
 
 torch.set_num_threads(1)
 trial = Trial()
@@ -47,7 +47,9 @@ FederatedAveraging().run(
     ),
     SimulatedBackend(clients, None, postprocessors=[WeightByDatapoints()]),
     PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), 1.0)),
-    NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=workload.batch),
+    NNTrainHyperParams(
+        local_num_epochs=1, local_learning_rate=workload.lr, local_batch_size=workload.batch
+    ),
     NNEvalHyperParams(local_batch_size=None),
     callbacks=[Marks()],
     send_metrics_to_platform=False,
