@@ -2,6 +2,7 @@
 
 A line that has been released is never removed. A new one is added by hand, once its name is one to
 keep. A new option's default must do what hpcfl did before, since saved runs are taken to have it.
+The exception is `engine.kernels`, which `hpcfl/config/older.py` fills in for them.
 """
 
 import dataclasses
