@@ -8,6 +8,8 @@ import traceback
 from pathlib import Path
 
 STOPPED = "stopped by a signal; the same command resumes from the last checkpoint"
+_NO_MEMORY = ("DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory", "out of memory")
+"""torch has no class of error for a failed allocation on the host."""
 
 
 class HpcflError(Exception):
@@ -55,9 +57,23 @@ def explain(error: BaseException) -> HpcflError:
         return StoppedError(STOPPED)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return HpcflError(f"the disk is full ({error}); free some space and run the command again")
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+    if is_out_of_memory(error):
         return HpcflError("out of memory; lower engine.stack_size or client.batch_size")
     return HpcflError(locate(error))
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an allocation has failed, on a GPU or on the host, here or in what led here."""
+    while error is not None:
+        if (
+            isinstance(error, MemoryError)
+            or type(error).__name__ == "OutOfMemoryError"
+            or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+            or (isinstance(error, RuntimeError) and any(t in str(error) for t in _NO_MEMORY))
+        ):
+            return True
+        error = error.__context__
+    return False
 
 
 def locate(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from hpcfl.data.inputs import Inputs
-from hpcfl.errors import InputError, locate
+from hpcfl.errors import InputError, is_out_of_memory, locate
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
 from hpcfl.options import suggest
@@ -47,6 +47,8 @@ class Network:
         except InputError:
             raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise InputError(
                 f"model.name: the model fails on input of shape {inputs.shape}: {locate(error)}"
             ) from error

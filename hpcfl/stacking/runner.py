@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from hpcfl.errors import is_out_of_memory
 from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
 from hpcfl.stacking.call import Call, Runner
@@ -35,4 +36,6 @@ def make_runner(network: Network) -> Runner:
             check_stacking(network, StackedRunner)
             return StackedRunner(network)
         except NotStackable as reason:
+            if is_out_of_memory(reason):  # The runner decides the bits, so free memory must not.
+                raise MemoryError from reason
             return PlainRunner(network, str(reason))
