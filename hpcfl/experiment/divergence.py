@@ -10,6 +10,7 @@ from torch import Tensor
 from hpcfl.engine.context import Context
 from hpcfl.engine.evaluation import evaluate
 from hpcfl.errors import DivergedError
+from hpcfl.models.snapshot import snapshot
 from hpcfl.parts.aggregators import Aggregator
 from hpcfl.parts.checks import redefines
 
@@ -49,7 +50,7 @@ class Divergence:
     def _loss_of(self, model: Mapping[str, Tensor]) -> float:
         """On all the training data. The network is left as it was."""
         context, network = self._context, self._context.network
-        present = network.export()
+        present = snapshot(network)
         network.load(model)
         with context.clock.section("evaluation"):
             loss = evaluate(network, context.parts.task, context.feed, context.world)["loss"]

@@ -172,7 +172,7 @@ class Experiment:
             prepared.network.load(parent.weights())
             result.inherit(pretrained.result, parent.path)
             world.first(lambda: folder.copy_metrics(parent, result.rounds or 0))
-        world.first(lambda: folder.write_weights(prepared.network.export()))
+        world.first(lambda: folder.write_weights(prepared.network.module.state_dict()))
 
     def _finetune(self, prepared: Prepared, result: Result) -> None:
         """From the pretrained weights, and then for the floor from the initial ones."""

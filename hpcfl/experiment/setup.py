@@ -26,8 +26,10 @@ from hpcfl.errors import InputError
 from hpcfl.experiment.finetuning import Target
 from hpcfl.experiment.pretraining import Pretraining
 from hpcfl.experiment.progress import Display
+from hpcfl.memory import LARGE_MODEL, unmap_large_blocks
 from hpcfl.models.network import Network
 from hpcfl.models.pretrained import initialise
+from hpcfl.models.snapshot import snapshot
 from hpcfl.mpi.world import World
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.checks import redefines
@@ -44,7 +46,7 @@ class Prepared:
     """With nothing left at `auto`."""
     facts: dict[str, Any]
     network: Network
-    initial_weights: dict[str, Tensor]
+    initial_weights: Mapping[str, Tensor]
     pretraining: Pretraining | None
     """None for a run that only fine-tunes."""
     targets: list[Target]
@@ -68,7 +70,9 @@ def set_up(
         source = Store(stores["source"])
         facts = _describe_source(assembly, source)
     network = _build_network(assembly, facts["model"], init, hardware, display)
-    initial_weights = network.export()
+    if sum(p.nbytes for p in network.module.parameters()) >= LARGE_MODEL:
+        unmap_large_blocks()
+    initial_weights = snapshot(network)
     if source:
         context, state = build_engine(assembly, network, source, hardware, world, clock)
         _announce(config, context, display)

@@ -18,6 +18,7 @@ from hpcfl.runs import checkpoints, claims, code
 from hpcfl.runs.handover import PREVIOUS_RESULT
 from hpcfl.runs.result import Result
 from hpcfl.runs.run import FORMAT, Run, result_of
+from hpcfl.runs.tensor_files import write_tensors
 
 _OURS = ("config.toml", "metrics.jsonl", "result.json", "model.safetensors", "checkpoints")
 
@@ -113,12 +114,10 @@ class RunFolder:
 
     def write_weights(self, weights: Mapping[str, Any], target: int | None = None) -> None:
         """The pretrained model, or what was fine-tuned on the target of this number."""
-        import safetensors.torch
-
         self._claim.check()
         (self.path / PREVIOUS_RESULT).unlink(missing_ok=True)
         name = "model" if target is None else f"finetuned-{target}"
-        write_whole(self.path / f"{name}.safetensors", safetensors.torch.save(dict(weights)))
+        write_tensors(self.path / f"{name}.safetensors", weights)
 
     def write_result(self, result: Result) -> None:
         self._claim.check()

@@ -1,19 +1,28 @@
 """Compare a module's stacked form with the module itself, before anything trains."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hpcfl.memory import give_back
 from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
 from hpcfl.parts.vector import copied
 from hpcfl.stacking.call import Call, Runner
+from hpcfl.stacking.large_weights import LargeWeights, LargeWeightsPass, vary
 from hpcfl.stacking.operations import DROPOUTS, NotStackable
 from hpcfl.stacking.plain import PlainRunner
+
+_TOLERANCE = 1e-7
+_MARGIN = 10
+"""Projected gradients decide only if their difference is this far from the tolerance.
+
+A projection shrinks a difference so much once in ten million times, and never enlarges it so much.
+"""
 
 
 def check_stacking(network: Network, stack: Callable[[Network], Runner]) -> None:
@@ -21,22 +30,27 @@ def check_stacking(network: Network, stack: Callable[[Network], Runner]) -> None
 
     Raises NotStackable if any differs, in training mode or in the mode that only measures.
     """
+    large = LargeWeights(network.module)
     try:
-        network = copy.deepcopy(network)
+        network = copy.deepcopy(network, large.for_deepcopy())
     except Exception as error:
         raise NotStackable(f"the module cannot be copied ({str(error)[:120]})") from None
     network.module.double()
     network.dtype = torch.float64
-    stacked, plain, weights = stack(network), PlainRunner(network, None), {}
+    with LargeWeightsPass(large, range(1)).running():
+        stacked = stack(network)
+    plain, weights = PlainRunner(network, None), {}
     for name, value in network.module.named_parameters():
-        if value.requires_grad:
-            pair = copied(torch.stack([value, value * 1.1 + 1e-3]))
+        if value.requires_grad and name not in large.own:
+            pair = copied(torch.stack([value, vary(value.detach())]))
             value.data = pair[0]  # That frees the copy's own weights.
             weights[name] = pair.requires_grad_()
     # Only BatchNorm has other code for a batch without padding.
     for counts in [(4, 3), (3, 3)] if network.batch_norms() else [(4, 3)]:
         for training in (True, False):
-            _compare(network, stacked, plain, weights, counts, training)
+            _compare(network, stacked, plain, weights, large, counts, training)
+    if large.saves_memory:
+        give_back()
 
 
 def _compare(
@@ -44,6 +58,7 @@ def _compare(
     stacked: Runner,
     plain: Runner,
     weights: Mapping[str, Tensor],
+    large: LargeWeights,
     counts: tuple[int, int],
     training: bool,
 ) -> None:
@@ -52,39 +67,63 @@ def _compare(
     mask = torch.arange(width) < torch.tensor(counts)[:, None]
     slopes = torch.randn(2, width, *network.output_shape, dtype=torch.float64)
     slopes[~mask] = 0
+    trained = [name for name, p in network.module.named_parameters() if p.requires_grad]
 
-    def results(
-        runner: Runner, rows: slice, samples: int, mask: Tensor | None
-    ) -> dict[str, Tensor]:
+    def results(client: int | None, whole: list[str]) -> dict[str, Tensor]:
+        """Of the plain module for one client, or else of the stack."""
+        rows = slice(2) if client is None else slice(client, client + 1)
+        samples = width if client is None else counts[client]
         leaves = {name: t.detach()[rows].requires_grad_() for name, t in weights.items()}
         buffers = {k: torch.stack([t, t])[rows] for k, t in network.module.named_buffers()}
-        with _SameDropout():
-            output = runner(x[rows, :samples], Call(leaves | buffers, mask, training, training))
-        found = torch.autograd.grad(
-            output, list(leaves.values()), slopes[rows, :samples], materialize_grads=True
-        )
-        gradients = {f"the gradient of {k}": g for k, g in zip(leaves, found, strict=True)}
+        made = LargeWeightsPass(large, range(2)[rows], whole)
+        call = Call(leaves | buffers, None, training, training)
+        if client is None:
+            call.tensors, call.stand_ins = made.beside(call.tensors), made.stand_ins()
+            call.mask = None if mask.all() else mask
+        with made.running(), _SameDropout():
+            output = (stacked if client is None else plain)(x[rows, :samples], call)
+        leaves |= made.leaves
+        leaves = {name: leaves[name] for name in trained if name in leaves}
+        # Given the slopes as an argument, torch takes a second to import sympy.
+        total = (output * slopes[rows, :samples]).sum()
+        found = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+        gradients = {_gradient_of(k): g for k, g in zip(leaves, found, strict=True)}
         return {"the output": output.detach(), **gradients, **buffers}
 
-    try:
-        ours = results(stacked, slice(2), width, None if mask.all() else mask)
-    except Exception as error:
-        raise NotStackable(f"its stacked form fails ({str(error)[:120]})") from None
-    for client, count in enumerate(counts):
-        for what, theirs in results(plain, slice(client, client + 1), count, None).items():
-            found = ours[what][client, :count] if what == "the output" else ours[what][client]
-            if not _close(found, theirs[0]):
-                mode = "training" if training else "eval"
-                raise NotStackable(
-                    f"its stacked form gives other results than the module ({what}, in {mode} mode)"
-                )
+    def doubts(whole: list[str]) -> Iterator[str]:
+        """The large weights whose projected gradients are too near the tolerance to tell."""
+        projected = {_gradient_of(name): name for name in large.own if name not in whole}
+        try:
+            ours = results(None, whole)
+        except Exception as error:
+            raise NotStackable(f"its stacked form fails ({str(error)[:120]})") from None
+        for client, count in enumerate(counts):
+            for what, theirs in results(client, whole).items():
+                found = ours[what][client, :count] if what == "the output" else ours[what][client]
+                margin = _MARGIN if what in projected else 1
+                if _close(found, theirs[0], _TOLERANCE / margin):
+                    continue
+                if not _close(found, theirs[0], _TOLERANCE * margin):
+                    mode = "training" if training else "eval"
+                    raise NotStackable(
+                        "its stacked form gives other results than the module "
+                        f"({what}, in {mode} mode)"
+                    )
+                yield projected[what]
+
+    for whole in large.in_groups(set(doubts([]))):
+        list(doubts(whole))
 
 
-def _close(ours: Tensor, theirs: Tensor) -> bool:
+def _gradient_of(name: str) -> str:
+    return f"the gradient of {name}"
+
+
+def _close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
     if torch.equal(ours, theirs):  # A constant mask may hold infinities.
         return True
     return theirs.is_floating_point() and bool(
-        torch.dist(ours, theirs) <= 1e-7 * (1 + theirs.norm())
+        torch.dist(ours, theirs) <= tolerance * (1 + theirs.norm())
     )
 
 

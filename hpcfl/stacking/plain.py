@@ -76,7 +76,7 @@ class PlainRunner:
                 tensors[name].register_hook(hook)
         set_mode(network, call.training)
         with ExitStack() as contexts:
-            contexts.enter_context(self._holding(tensors))
+            contexts.enter_context(self.holding(tensors))
             contexts.enter_context(one_value_rule(network))
             # The fused attention kernels have no second derivative.
             contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -94,7 +94,7 @@ class PlainRunner:
         return output[None]
 
     @contextmanager
-    def _holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
+    def holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
         """Put the tensors in the module for a while. Afterwards they are what it left there.
 
         `torch.func.functional_call` fails to restore a layer that is registered under two names.

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from hpcfl.stacking.operations import NotStackable
 
-_FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "device", "is_cuda", "dtype")
+FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "device", "is_cuda", "dtype")
 """What training does not change about a tensor."""
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -52,6 +52,12 @@ def works_in_place(node: fx.Node, function: Any) -> bool:
     return bool(node.meta.get("in_place") or node.kwargs.get("inplace"))
 
 
+def name_of(function: Any) -> str:
+    """Of a function that a TorchFunctionMode sees, or of the property that it reads."""
+    is_property = getattr(function, "__name__", "") == "__get__"
+    return getattr(function.__self__ if is_property else function, "__name__", "")
+
+
 def _marking(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def in_place(proxy: fx.Proxy, other: Any) -> fx.Proxy:
         result = operation(proxy, other)
@@ -83,8 +89,7 @@ class _Touches(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_property = getattr(function, "__name__", "") == "__get__"
-        if getattr(function.__self__ if is_property else function, "__name__", "") not in _FACTS:
+        if name_of(function) not in FACTS:
             for value in tree_leaves((args, kwargs)):
                 self.first = self.first or self._names.get(id(value))
         return function(*args, **(kwargs or {}))

@@ -25,6 +25,8 @@ from hpcfl.parts.views import Value
 
 _LARGE = 1 << 20
 """A word of this many values travels alone: packing it would cost more than a further call."""
+_PACK = 1 << 23
+"""About the most values that are packed for one call, since packing copies them."""
 
 
 class Flags(NamedTuple):
@@ -74,7 +76,9 @@ class Allreduce:
         with self._clock.section("communication"):
             flags, names, keys, totals = self._maxima(outbox, own, round, flags)
             sums = [key for key in keys if key not in totals]
-            totals |= self._sums({key: self._or_blank(own, key, outbox.cohort) for key in sums})
+            words = {key: self._or_blank(own, key, outbox.cohort) for key in sums}
+            own.clear()
+            totals |= self._sums(words)
             return self._received(flags, names, totals, outbox.cohort)
 
     def _maxima(
@@ -115,10 +119,16 @@ class Allreduce:
 
     def _sums(self, words: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """The Allreduce(SUM)."""
-        if small := [key for key, word in words.items() if len(word) < _LARGE]:
-            packed = torch.cat([words[key] for key in small])
+        if self._world.size == 1:
+            return words
+        packs, size = defaultdict[int, list[Key]](list), 0
+        for key in (key for key in words if len(words[key]) < _LARGE):
+            size += len(words[key])
+            packs[size // _PACK].append(key)
+        for keys in packs.values():
+            packed = torch.cat([words[key] for key in keys])
             self._world.sum_(packed)
-            words |= zip(small, packed.split([len(words[key]) for key in small]), strict=True)
+            words |= zip(keys, packed.split([len(words[key]) for key in keys]), strict=True)
         for word in words.values():
             if len(word) >= _LARGE:
                 self._world.sum_(word)
@@ -153,9 +163,20 @@ class Allreduce:
                         torch.zeros(math.prod(shape), dtype=dtype, device=self._hardware.device)
                     )
                 else:
-                    flat.append(found[0] if spec.kind == "max" else fixed_point.value(found, dtype))
+                    flat.append(found[0] if spec.kind == "max" else _value(found, dtype))
             received.values[name] = spec.value(flat)
         return received
+
+
+def _value(words: fixed_point.Words, dtype: torch.dtype) -> Tensor:
+    """In blocks, since the way there passes through float64."""
+    first = next(iter(words.values()))
+    if len(first) < _LARGE:
+        return fixed_point.value(words, dtype)
+    value = torch.empty_like(first, dtype=dtype)
+    for block in fixed_point.blocks(first):
+        value[block] = fixed_point.value({k: word[block] for k, word in words.items()}, dtype)
+    return value
 
 
 def _agree(
