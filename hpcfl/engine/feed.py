@@ -1,7 +1,6 @@
-"""Batches for a stack: which rows each client reads at each step, and their way to the device."""
+"""Batches for a stack: their order under the run's options, and their way to the device."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from hpcfl.clock import Clock
 from hpcfl.data.inputs import Inputs
 from hpcfl.data.store import Split
+from hpcfl.engine.batch_order import BatchOrder, Window
 from hpcfl.engine.hardware import Hardware
 from hpcfl.engine.options import ClientOptions
 from hpcfl.keys import generator
@@ -24,18 +24,6 @@ def step_counts(sizes: np.ndarray, options: ClientOptions) -> np.ndarray:
 
 def batch_sizes(sizes: np.ndarray, options: ClientOptions) -> np.ndarray:
     return sizes if options.batch_size == "full" else np.minimum(sizes, options.batch_size)
-
-
-@dataclass(frozen=True)
-class BatchOrder:
-    """Clients come in order of falling size, so those still training are always the first few."""
-
-    rows: np.ndarray
-    """[steps, clients, samples]. Padding repeats the client's first row."""
-    counts: np.ndarray
-    """[steps, clients]: the real samples, and 0 once a client has finished."""
-    draws: np.ndarray | None = None
-    """[steps, clients, samples, 3], for augmentation."""
 
 
 class Feed:
@@ -77,37 +65,33 @@ class Feed:
         self, clients: np.ndarray, steps: np.ndarray, options: ClientOptions, seed: int, round: int
     ) -> BatchOrder:
         """Each epoch is a new shuffle, keyed by the client; `steps` cuts the same stream short."""
-        sizes = self.split.sizes[clients]
-        widths = batch_sizes(sizes, options)
-        rows = np.full((steps.max(), len(clients), widths.max()), -1)
-        draws = np.zeros((*rows.shape, 3)) if self._inputs.augments else None
-        for k, (client, size, width, count) in enumerate(
-            zip(clients.tolist(), sizes.tolist(), widths.tolist(), steps.tolist(), strict=True)
-        ):
-            rng, per_epoch = generator(seed, "batches", round, client), -(-size // width)
-            order = np.full((-(-count // per_epoch), per_epoch * width), -1)
-            for epoch in order:
-                epoch[:size] = rng.permutation(size)
-            rows[:count, k, :width] = order.reshape(-1, width)[:count]
-            if draws is not None:
-                rng = generator(seed, "augmentation", round, client)
-                draws[:count, k, :width] = rng.random((count, width, 3))
-        return self._order(clients, rows, draws)
+        sizes, starts = self.split.sizes[clients], self.split.offsets[clients]
+
+        def keyed(purpose: str) -> list[np.random.Generator]:
+            return [generator(seed, purpose, round, client) for client in clients.tolist()]
+
+        draws = keyed("augmentation") if self._inputs.augments else None
+        return BatchOrder(
+            starts, sizes, batch_sizes(sizes, options), steps, keyed("batches"), draws
+        )
 
     def measuring(self, clients: np.ndarray, options: ClientOptions, at_least: int) -> BatchOrder:
         """Every sample once, in stored order, in batches of the training size or `at_least`."""
-        sizes = self.split.sizes[clients]
+        sizes, starts = self.split.sizes[clients], self.split.offsets[clients]
         width = max(batch_sizes(sizes, options).max(), min(at_least, sizes.max()))
-        places = np.arange(-(-sizes.max() // width) * width).reshape(-1, 1, width)
-        return self._order(clients, np.where(places < sizes[:, None], places, -1), None)
+        return BatchOrder(starts, sizes, np.minimum(sizes, width), -(-sizes // width))
 
     def batches(self, order: BatchOrder) -> Iterator[Batch]:
-        all_counts = self.put(order.counts).to(self._hardware.dtype)
-        for step, counts in enumerate(order.counts):
+        for window in order.windows():
+            yield from self._batches(window)
+
+    def _batches(self, window: Window) -> Iterator[Batch]:
+        all_counts = self.put(window.counts).to(self._hardware.dtype)
+        for step, counts in enumerate(window.counts):
             with self._clock.section("data"):
                 clients, width = int(np.count_nonzero(counts)), int(counts.max())
-                rows = order.rows[step, :clients, :width].reshape(-1)
-                draws = order.draws
+                rows = window.rows[step, :clients, :width].reshape(-1)
+                draws = window.draws
                 if draws is not None:
                     draws = draws[step, :clients, :width].reshape(-1, 3)
                 arrays = self.samples(rows, draws)
@@ -126,9 +110,3 @@ class Feed:
         )
         cells = owners * classes + self.split.take("y", rows)
         return np.bincount(cells, minlength=len(clients) * classes).reshape(-1, classes)
-
-    def _order(
-        self, clients: np.ndarray, places: np.ndarray, draws: np.ndarray | None
-    ) -> BatchOrder:
-        rows = places.clip(min=0) + self.split.offsets[clients][:, None]
-        return BatchOrder(rows, (places >= 0).sum(2), draws)

@@ -43,7 +43,7 @@ def train(stack: Stack, algorithm: Algorithm, strategy: Strategy) -> Tensor:
     if finished:
         stack.state.own = joined([active.state.own_after(0), *reversed(finished)])
     stack.state.update, stack.state.summed_updates = None, step.summed_updates()
-    return losses / stack.put(order.counts.sum(0))
+    return losses / stack.put(order.samples)
 
 
 def full_gradient(stack: Stack, names: list[str]) -> Vector:

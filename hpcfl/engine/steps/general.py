@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hpcfl.engine.feed import BatchOrder
+from hpcfl.engine.batch_order import BatchOrder
 from hpcfl.engine.optimizer import Optimizer
 from hpcfl.engine.stack_state import trainable
 from hpcfl.errors import HpcflError

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from hpcfl.engine.feed import BatchOrder
+from hpcfl.engine.batch_order import BatchOrder
 from hpcfl.engine.steps.general import GeneralStep
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.vector import Vector

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hpcfl.engine.feed import BatchOrder
+from hpcfl.engine.batch_order import BatchOrder
 from hpcfl.engine.optimizer import Optimizer
 from hpcfl.engine.stack_state import trainable
 from hpcfl.engine.steps.general import GeneralStep
+from hpcfl.memory import sparse_zeros
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.vector import Vector
 from hpcfl.parts.views import Batch
@@ -52,9 +53,10 @@ class LowRankStep(FusedStep):
     name = "low-rank updates"
 
     def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
-        clients, samples = len(stack.clients), int(order.counts.max(1).sum())
+        clients, samples = len(stack.clients), order.padded_samples()
+        sparse = 4 * order.samples.sum() < clients * samples  # Most clients finish early.
         self._low_rank = {
-            name: LowRankLinear(stack.start[name][0], clients, samples * rows)
+            name: LowRankLinear(stack.start[name][0], clients, samples * rows, sparse)
             for name, rows in stack.context.runner.linear_rows.items()
             if clients > 1
             and name not in stack.context.traffic.personal
@@ -92,10 +94,13 @@ class FusedLinear:
 class LowRankLinear(FusedLinear):
     """Keeps client k's weight as `start + changes[k]^T inputs[k]`, with a row for each sample."""
 
-    def __init__(self, start: Tensor, clients: int, rows: int) -> None:
+    def __init__(self, start: Tensor, clients: int, rows: int, sparse: bool) -> None:
         super().__init__(start)  # [out, in]
-        self._changes, self._inputs = (start.new_zeros(clients, rows, n) for n in start.shape)
+        self._sparse = sparse and start.is_cpu
+        zeros = sparse_zeros if self._sparse else Tensor.new_zeros
+        self._changes, self._inputs = (zeros(start, (clients, rows, n)) for n in start.shape)
         self._used = 0
+        self._written: list[tuple[slice, slice]] = []
 
     @staticmethod
     def pays(shape: torch.Size, rows: int) -> bool:
@@ -106,11 +111,13 @@ class LowRankLinear(FusedLinear):
         torch.mul(dy, -sgd.lr, out=self._changes[:clients, rows])
         self._inputs[:clients, rows] = self.x
         self._used = rows.stop
+        self._written.append((slice(clients), rows))
 
     def weighted_update(self, weights: Tensor) -> Tensor:
-        """[1, out, in]: the clients' updates, summed with their weights, in one product."""
-        changes = self._changes * weights.to(self._changes)[:, None, None]
-        return (changes.flatten(0, 1).T @ self._inputs.flatten(0, 1))[None]
+        """[1, out, in]: the clients' updates, summed with their weights. Call it only once."""
+        for clients, rows in self._written if self._sparse else [(slice(None), slice(None))]:
+            self._changes[clients, rows].mul_(weights.to(self._changes)[clients, None, None])
+        return (self._changes.flatten(0, 1).T @ self._inputs.flatten(0, 1))[None]
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y = x.contiguous() @ self._weight.T
