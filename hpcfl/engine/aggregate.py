@@ -57,37 +57,51 @@ class Gathered:
         self._context, self._plan, self._like = context, plan, like
         self._rule, self._example = context.parts.aggregator, next(iter(like.values()))
         self._block = _BLOCK if self._rule.coordinatewise else like.size
-        self._updates = [torch.empty(0, like.size, dtype=self._example.dtype)]
+        world, blocks = context.world, -(-like.size // self._block)
+        firsts = -(-np.arange(world.size + 1) * blocks // world.size)
+        self._edges: list[int] = np.minimum(firsts * self._block, like.size).tolist()
+        """Rank r combines the coordinates from `edges[r]` to `edges[r + 1]`."""
+        clients, self._added = len(plan.placement[world.rank]), 0
+        self._updates = [
+            torch.empty(clients, width, dtype=self._example.dtype) for width in np.diff(self._edges)
+        ]
+        """For each rank, its coordinates of this rank's clients."""
 
     def add(self, stack: Stack, update: Vector) -> None:
-        require_finite("update", update, stack.clients)
-        self._updates.append(update.flat().cpu())
+        flat = update.flat()
+        if not torch.stack(flat.aminmax()).isfinite().all():
+            require_finite("update", update, stack.clients)
+        rows = slice(self._added, self._added + len(flat))
+        for kept, start in zip(self._updates, self._edges, strict=False):
+            kept[rows] = flat[:, start : start + kept.shape[1]].cpu()
+        self._added = rows.stop
 
     def result(self, received: Received) -> Vector:
-        world, size = self._context.world, self._like.size
-        blocks = -(-size // self._block)
-        edges = np.minimum(-(-np.arange(world.size + 1) * blocks // world.size) * self._block, size)
-        start, end = edges[world.rank : world.rank + 2]
-        result = torch.zeros(size, dtype=torch.float64)
-        with self._context.clock.section("communication"):
-            self._combine(self._exchange(edges), start, result[start:end])
+        world, clock = self._context.world, self._context.clock
+        start, end = self._edges[world.rank : world.rank + 2]
+        result = torch.zeros(self._like.size, dtype=torch.float64)
+        with clock.section("communication"):
+            incoming = world.exchange([part.numpy() for part in self._updates])
+        self._updates.clear()
+        self._combine(incoming, start, result[start:end])
+        with clock.section("waiting"):
+            world.wait()
+        with clock.section("communication"):
             world.sum_(result)  # Exact: every other rank has a zero there.
         return self._like.like(result.to(self._example)[None])
 
-    def _exchange(self, edges: np.ndarray) -> list[np.ndarray]:
-        """From each rank, its clients' values of this rank's coordinates."""
-        own = torch.cat(self._updates).numpy()
-        self._updates.clear()
-        return self._context.world.exchange(np.split(own, edges[1:-1], axis=1))
-
     def _combine(self, incoming: list[np.ndarray], start: int, result: Tensor) -> None:
-        plan, placement = self._plan, self._plan.placement
+        """`incoming` has, from each rank, its clients' values of this rank's coordinates."""
+        plan, placement, dtype = self._plan, self._plan.placement, self._example.dtype
         rows = [p.reshape(len(c), len(result)) for p, c in zip(incoming, placement, strict=True)]
-        order = np.argsort(np.concatenate(placement))
-        weights = torch.from_numpy(plan.client_weights).to(self._example.dtype)
+        places = [np.searchsorted(plan.cohort, clients) for clients in placement]
+        weights = torch.from_numpy(plan.client_weights).to(dtype)
         for first in range(0, len(result), self._block):
-            values = np.concatenate([part[:, first : first + self._block] for part in rows])[order]
-            width, meaning = values.shape[1], "one value for each coordinate, a tensor"
+            width = min(self._block, len(result) - first)
+            values = torch.empty(len(plan.cohort), width, dtype=dtype)
+            for part, place in zip(rows, places, strict=True):
+                values.numpy()[place] = part[:, first : first + width]
             with seeded(key(self._context.seed, "aggregator", plan.round, start + first)):
-                combined = self._rule.combine(torch.from_numpy(values).clone(), weights.clone())
+                combined = self._rule.combine(values, weights.clone())
+            meaning = "one value for each coordinate, a tensor"
             result[first:][:width] = expect(combined, (width,), self._rule, "combine", meaning)

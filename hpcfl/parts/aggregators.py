@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -29,7 +30,7 @@ class Median(Aggregator):
     coordinatewise: ClassVar = True
 
     def combine(self, updates: Tensor, weights: Tensor) -> Tensor:
-        ordered, cohort = updates.sort(0).values, len(updates)
+        ordered, cohort = _sorted(updates), len(updates)
         return (ordered[(cohort - 1) // 2] + ordered[cohort // 2]) / 2
 
 
@@ -42,7 +43,16 @@ class TrimmedMean(Aggregator):
 
     def combine(self, updates: Tensor, weights: Tensor) -> Tensor:
         cut = int(round(self.share * len(updates), 9))
-        return updates.sort(0).values[cut : len(updates) - cut].mean(0)
+        return _sorted(updates)[cut : len(updates) - cut].contiguous().mean(0)
+
+
+def _sorted(updates: Tensor) -> Tensor:
+    """Along the cohort. numpy sorts rows with vector instructions, many times faster than torch."""
+    if not updates.is_cpu or updates.requires_grad or updates.dtype == torch.bfloat16:
+        return updates.sort(0).values
+    rows = updates.T.clone(memory_format=torch.contiguous_format)
+    rows.numpy().sort()
+    return rows.T
 
 
 AGGREGATORS = {"mean": Aggregator, "median": Median, "trimmed": TrimmedMean}
