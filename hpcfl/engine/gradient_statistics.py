@@ -25,7 +25,7 @@ def gradient_statistics(context: Context, state: RunState, plan: Plan) -> dict[s
 
     if not len(plan.cohort):
         return {}
-    with state.clients.visiting(plan.placement):
+    with state.clients.visiting(plan.placement, changes=False):
         received = visit_cohort(context, state, plan, measure, "statistics", only_measures=True)
     total: Any = received.values["gradient"]
     square = float(total.squared_norm()) / len(plan.cohort) ** 2

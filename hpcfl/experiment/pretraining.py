@@ -17,6 +17,7 @@ from hpcfl.engine.plan import plan_round
 from hpcfl.engine.round import run_round
 from hpcfl.engine.state import RunState
 from hpcfl.errors import DivergedError, HpcflError, InputError, StoppedError
+from hpcfl.experiment.client_storage import storing
 from hpcfl.experiment.divergence import Divergence
 from hpcfl.experiment.early_stopping import EarlyStopping
 from hpcfl.experiment.finetuning import Target
@@ -67,8 +68,15 @@ class Pretraining:
 
         Returns their scores, the last round, and under early stopping the round that they are from.
         """
+        states, clients = self._state.clients, len(self._context.population_weights)
+        with storing(states, clients, self._config, folder.path, self._world, self._display):
+            self._resume(folder)
+            self._train(folder, signals, targets)
+            best = self._early.round if self._early.model else None
+            return self._hand_over(), self._state.round, best
+
+    def _train(self, folder: RunFolder, signals: StopSignals, targets: Sequence[Target]) -> None:
         config, state, task = self._config, self._state, self._context.parts.task
-        self._resume(folder)
         saved_at = time.monotonic()
 
         def poll() -> Flags:
@@ -97,7 +105,6 @@ class Pretraining:
             raise StoppedError(
                 f"stopped after round {state.round}; the same command resumes the run"
             )
-        return self._hand_over(), state.round, self._early.round if self._early.model else None
 
     def _done(self) -> bool:
         return self._state.round >= self._config.rounds or self._early.exhausted
@@ -202,10 +209,11 @@ class Pretraining:
 
     def _resume(self, folder: RunFolder) -> None:
         state, world, say = self._state, self._world, self._display.say
-        if found := checkpoints.load(folder.checkpoints, world, state.clients.is_home, say):
+        clients = state.clients
+        if found := checkpoints.load(folder.checkpoints, world, clients.is_home, clients.rows, say):
             tensors = {name: torch.from_numpy(array).clone() for name, array in found.state.items()}
             state.load_state_dict(tensors, self._context.hardware)
-            state.round, state.clients.rows = found.round, found.clients
+            state.round = found.round
             self._early.load_state_dict(tensors, self._context.hardware.device)
             self.warnings = found.warnings
             self._clock.seconds.update(found.time)

@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ import numpy as np
 import safetensors.numpy
 
 from hpcfl.errors import InputError
-from hpcfl.files import strict_json, write_json, write_whole
+from hpcfl.files import strict_json, write_json
 from hpcfl.mpi.world import World
+from hpcfl.runs.tensor_files import write_arrays
 
 FORMAT = 1
 _FILE_BYTES = 1 << 26
@@ -27,7 +28,7 @@ class Checkpoint:
     round: int
     state: Mapping[str, np.ndarray]
     """What is the same on every rank. Its order is kept."""
-    clients: dict[int, np.ndarray]
+    clients: Mapping[int, np.ndarray]
     """This rank's clients' states, by client number."""
     warnings: list[str]
     time: dict[str, float]
@@ -44,9 +45,7 @@ def save(folder: Path, checkpoint: Checkpoint, world: World) -> None:
         return path
 
     def write(name: str, arrays: Mapping[str, np.ndarray]) -> None:
-        content = safetensors.numpy.save({k: np.require(v, None, "C") for k, v in arrays.items()})
-        write_whole(draft / name, content)
-        written[name] = zlib.crc32(content)
+        written[name] = write_arrays(draft / name, arrays)
 
     def close_draft() -> None:
         files = {name: crc for share in shares for name, crc in share.items()}
@@ -65,11 +64,15 @@ def save(folder: Path, checkpoint: Checkpoint, world: World) -> None:
     if world.rank == 0:
         write("global.safetensors", checkpoint.state)
     if clients := sorted(checkpoint.clients):
-        step = max(1, _FILE_BYTES // len(checkpoint.clients[clients[0]]))
+        length = len(checkpoint.clients[clients[0]])
+        step = max(1, _FILE_BYTES // length)
+        rows = np.empty((min(step, len(clients)), length), np.uint8)
         for start in range(0, len(clients), step):
             ids = clients[start : start + step]
-            rows = np.stack([checkpoint.clients[client] for client in ids])
-            write(f"clients-{ids[0]}.safetensors", {"clients": np.array(ids), "rows": rows})
+            for place, client in enumerate(ids):
+                rows[place] = checkpoint.clients[client]
+            arrays = {"clients": np.array(ids), "rows": rows[: len(ids)]}
+            write(f"clients-{ids[0]}.safetensors", arrays)
     shares = world.collect(written)
     world.first(close_draft)
 
@@ -78,17 +81,21 @@ def load(
     folder: Path,
     world: World,
     is_home: Callable[[np.ndarray], np.ndarray],
+    clients: MutableMapping[int, np.ndarray],
     warn: Callable[[str], None],
 ) -> Checkpoint | None:
-    """The newest whole checkpoint. `is_home` tells the clients whose states this rank keeps."""
+    """The newest whole checkpoint.
+
+    `is_home` tells the clients whose states this rank keeps. They go into `clients` one by one.
+    """
     for path in world.first(lambda: _saved(folder)):
         manifest = world.first(lambda path=path: _verified(path))  # type: ignore[misc]
         if manifest is None:
             warn(f"{path} is damaged, so the run goes on from before it")
             world.first(lambda path=path: _set_aside(path))  # type: ignore[misc]
             continue
-        state, clients = safetensors.numpy.load_file(path / "global.safetensors"), {}
-        for name in manifest["files"].keys() - {"global.safetensors"}:
+        state = safetensors.numpy.load_file(path / "global.safetensors")
+        for name in sorted(manifest["files"].keys() - {"global.safetensors"}):
             with safetensors.safe_open(path / name, "np") as file:
                 ids, rows = file.get_tensor("clients"), file.get_slice("rows")
                 for index in np.flatnonzero(is_home(ids)).tolist():
@@ -131,6 +138,14 @@ def _checksum(manifest: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
+def _crc_of(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            crc = zlib.crc32(piece, crc)
+    return crc
+
+
 def _saved(folder: Path) -> list[Path]:
     return sorted(folder.glob("round-" + "[0-9]" * 8), reverse=True)
 
@@ -141,7 +156,7 @@ def _verified(path: Path) -> dict[str, Any] | None:
         if manifest["format"] > FORMAT:
             raise InputError(f"{path} was written by a newer hpcfl; upgrade to resume it")
         whole = manifest.pop("checksum") == _checksum(manifest) and all(
-            zlib.crc32((path / name).read_bytes()) == crc for name, crc in manifest["files"].items()
+            _crc_of(path / name) == crc for name, crc in manifest["files"].items()
         )
         return manifest if whole and path.name == f"round-{manifest['round']:08d}" else None
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):

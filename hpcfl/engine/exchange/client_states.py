@@ -1,14 +1,19 @@
 """What clients keep between rounds. Once a client has taken part, its home rank holds that."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hpcfl.clock import Clock
+from hpcfl.engine.exchange.disk_rows import DiskRows
 from hpcfl.mpi.world import World
+
+_TRAVELLING_BYTES = 1 << 25
+"""About the most that a rank fetches or sends home in one call."""
 
 
 class ClientStates:
@@ -19,9 +24,10 @@ class ClientStates:
         self._world, self._clock = world, clock
         self.forms = {name: (tensor.shape[1:], tensor.dtype) for name, tensor in initial.items()}
         self._initial = self._pack(initial)[0] if initial else np.empty(0, np.uint8)
-        self.rows: dict[int, np.ndarray] = {}
+        self.row_bytes = len(self._initial)
+        self.rows: MutableMapping[int, np.ndarray] = {}
         """The rows that this rank owns."""
-        self._visiting: dict[int, np.ndarray] = {}
+        self._visiting: MutableMapping[int, np.ndarray] = {}
 
     def __bool__(self) -> bool:
         return bool(self.forms)
@@ -31,16 +37,29 @@ class ClientStates:
         return clients % self._world.size == (self._world.rank if rank is None else rank)
 
     @contextmanager
-    def visiting(self, placement: Sequence[np.ndarray]) -> Iterator[None]:
-        """Meanwhile, states are on the ranks that train them. placement[r]: rank r's clients."""
+    def on_disk(self, folder: Path) -> Iterator[None]:
+        """Meanwhile, the rows are in scratch files in the folder. There must be none yet."""
+        with (
+            closing(DiskRows(folder, self.row_bytes)) as self.rows,
+            closing(DiskRows(folder, self.row_bytes)) as self._visiting,
+        ):
+            yield
+
+    @contextmanager
+    def visiting(self, placement: Sequence[np.ndarray], changes: bool = True) -> Iterator[None]:
+        """Meanwhile, states are on the ranks that work on them. placement[r]: rank r's clients."""
         if not self or self._world.size == 1:
             yield
             return
         with self._clock.section("communication"):
-            self._fetch(placement)
+            for piece in self._pieces(placement):
+                self._fetch(piece)
         yield
         with self._clock.section("communication"):
-            self._send_home(placement)
+            for piece in self._pieces(placement) if changes else ():
+                self._send_home(piece)
+        for client in list(self._visiting):
+            del self._visiting[client]
 
     def read(self, clients: np.ndarray, device: torch.device) -> dict[str, Tensor]:
         """The states of clients that are here, each [clients, ...]."""
@@ -56,6 +75,12 @@ class ClientStates:
     def write(self, clients: np.ndarray, values: Mapping[str, Tensor]) -> None:
         for client, row in zip(clients.tolist(), self._pack(values), strict=True):
             (self._visiting if client in self._visiting else self.rows)[client] = row.copy()
+
+    def _pieces(self, placement: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """Parts of the placement, so that few rows are on their way at once."""
+        step = max(1, _TRAVELLING_BYTES // self.row_bytes)
+        for start in range(0, max(map(len, placement)), step):
+            yield [clients[start : start + step] for clients in placement]
 
     def _fetch(self, placement: Sequence[np.ndarray]) -> None:
         rank = self._world.rank
@@ -77,7 +102,8 @@ class ClientStates:
                     self.rows[client] = row.copy()
 
     def _row(self, client: int) -> np.ndarray:
-        return self._visiting.get(client, self.rows.get(client, self._initial))
+        rows = self._visiting if client in self._visiting else self.rows
+        return rows.get(client, self._initial)
 
     def _owned(self, clients: np.ndarray, rank: int) -> list[int]:
         return clients[self.is_home(clients, rank)].tolist()
