@@ -1,6 +1,8 @@
 """Score a model. Fixed chunks are dealt to the ranks and summed in chunk order."""
 
+import io
 import math
+import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
@@ -18,32 +20,47 @@ from hpcfl.parts.tasks import Samples, Task
 
 T = TypeVar("T")
 Sums = dict[str, np.ndarray]
+Chunks = list[tuple[int, np.ndarray]]
+"""The number and the rows of each."""
+
+_OUTPUTS = 1 << 22
+"""The most output values that are scored at once. Metrics take several times as much again."""
+_CHUNKS_A_TURN = 64
+"""For each rank, between two gatherings of their sums."""
 
 
-def chunks(rows: np.ndarray, network: Network) -> list[np.ndarray]:
-    size = max(1, min(256, (1 << 21) // math.prod(network.inputs.shape)))
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+def chunk_size(network: Network) -> int:
+    return max(1, min(256, (1 << 21) // math.prod(network.inputs.shape)))
+
+
+def rows_for(outputs: int) -> int:
+    """How many samples may be scored at once, if each has so many outputs."""
+    return max(1, _OUTPUTS // max(1, outputs))
+
+
+def scored_at_once(network: Network) -> int:
+    return min(chunk_size(network), rows_for(math.prod(network.output_shape)))
+
+
+def chunks(rows: np.ndarray, size: int) -> Chunks:
+    return list(enumerate(rows[start : start + size] for start in range(0, len(rows), size)))
 
 
 @torch.no_grad()
 def each_chunk(
-    feed: Feed,
-    numbered: Iterable[tuple[int, np.ndarray]],
-    network: Network,
-    work: Callable[[Samples], T],
+    feed: Feed, numbered: Chunks, network: Network, work: Callable[[Samples], T]
 ) -> list[tuple[int, T]]:
     network.module.eval()
-    results = []
+    # Results wait in one buffer. Left where they are made, among a chunk's large temporaries,
+    # each would keep the allocator from using the memory of those again.
+    results = io.BytesIO()
     for number, rows in numbered:
         samples = feed.samples(rows)
         samples["x"] = row_major(samples["x"])
         with seeded(number, samples["x"].device):  # Some modules draw in eval mode too.
-            results.append((number, work(samples)))
-    return results
-
-
-def own_chunks(rows: np.ndarray, network: Network, world: World) -> list[tuple[int, np.ndarray]]:
-    return list(enumerate(chunks(rows, network)))[world.rank :: world.size]
+            pickle.dump(work(samples), results, pickle.HIGHEST_PROTOCOL)
+    results.seek(0)
+    return [(number, pickle.load(results)) for number, _ in numbered]
 
 
 def in_order(shares: list[list[tuple[int, T]]]) -> list[T]:
@@ -51,7 +68,8 @@ def in_order(shares: list[list[tuple[int, T]]]) -> list[T]:
     return [result for _, result in sorted((p for s in shares for p in s), key=lambda p: p[0])]
 
 
-def sums(task: Task, output: Tensor, samples: Samples) -> Sums:
+def sample_values(task: Task, output: Tensor, samples: Samples) -> dict[str, Tensor]:
+    """The loss and the metrics, each [samples, ...]."""
     values = {"loss": sample_losses(task, output, samples), **task.metrics(output, samples)}
     for name, value in values.items():
         if not isinstance(value, Tensor) or value.shape[:1] != output.shape[:1]:
@@ -59,11 +77,16 @@ def sums(task: Task, output: Tensor, samples: Samples) -> Sums:
                 f"{type(task).__name__}.metrics must give a row for each of {len(output)} samples, "
                 f"but {name!r} is {shape_of(value)}"
             )
+    return values
+
+
+def sums(task: Task, output: Tensor, samples: Samples) -> Sums:
+    values = sample_values(task, output, samples)
     return {name: value.double().sum(0).cpu().numpy() for name, value in values.items()}
 
 
-def summarise(task: Task, parts: list[Sums], samples: int) -> dict[str, float]:
-    means = {k: torch.as_tensor(sum(part[k] for part in parts) / samples) for k in parts[0]}
+def summary(task: Task, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A single number for each metric."""
     scores = {"loss": means["loss"], **task.summarise(means)}
     for name in (*task.better, *scores):
         if name not in scores or torch.as_tensor(scores[name]).numel() != 1:
@@ -71,36 +94,26 @@ def summarise(task: Task, parts: list[Sums], samples: int) -> dict[str, float]:
                 f"{type(task).__name__}: the metric {name!r} must come out of metrics or "
                 "summarise as a single number"
             )
-    return {name: float(value) for name, value in scores.items()}
+    return {name: torch.as_tensor(value, dtype=torch.float64) for name, value in scores.items()}
 
 
-def evaluate(
-    network: Network, task: Task, feed: Feed, world: World, rows: np.ndarray | None = None
-) -> dict[str, float]:
+def summarise(task: Task, parts: Iterable[Sums], samples: int) -> dict[str, float]:
+    """The parts are added as they come."""
+    totals: Sums = {}
+    for part in parts:
+        totals = {name: totals.get(name, 0) + part[name] for name in totals or part}
+    means = {name: torch.as_tensor(total / samples) for name, total in totals.items()}
+    return {name: float(value) for name, value in summary(task, means).items()}
+
+
+def evaluate(network: Network, task: Task, feed: Feed, world: World) -> dict[str, float]:
     """The task's metrics for the weights that are in the module."""
-    rows = np.arange(len(feed.split)) if rows is None else rows
-    numbered = own_chunks(rows, network, world)
-    own = each_chunk(feed, numbered, network, lambda s: sums(task, network.module(s["x"]), s))
-    return summarise(task, in_order(world.gather(own)), len(rows))
+    numbered = chunks(np.arange(len(feed.split)), scored_at_once(network))
 
+    def parts() -> Iterable[Sums]:
+        for first in range(0, len(numbered), step := _CHUNKS_A_TURN * world.size):
+            own = numbered[first + world.rank : first + step : world.size]
+            found = each_chunk(feed, own, network, lambda s: sums(task, network.module(s["x"]), s))
+            yield from in_order(world.gather(found))
 
-def evaluate_clients(
-    network: Network,
-    task: Task,
-    feed: Feed,
-    world: World,
-    clients: np.ndarray,
-    personal: Callable[[int], Mapping[str, Tensor]],
-) -> tuple[np.ndarray, np.ndarray]:
-    """The main metric and the loss of every client that has test data of its own.
-
-    This rank scores `clients`, each with its `personal` tensors loaded into the module.
-    """
-    split, metric, own = feed.split, next(iter(task.better)), []
-    for client in clients[split.sizes[clients] > 0].tolist():
-        network.load(personal(client))
-        rows = np.arange(*split.offsets[client : client + 2])
-        scores = evaluate(network, task, feed, World(), rows)
-        own.append((client, (scores[metric], scores["loss"])))
-    main, losses = np.array(in_order(world.gather(own))).T
-    return main, losses
+    return summarise(task, parts(), len(feed.split))

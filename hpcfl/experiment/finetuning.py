@@ -97,7 +97,8 @@ class Target:
             return {name: array.cpu().numpy() for name, array in arrays.items()}
 
         for name, feed in self._feeds.items():
-            own = evaluation.own_chunks(self._rows[name], network, world)
+            numbered = evaluation.chunks(self._rows[name], evaluation.chunk_size(network))
+            own = numbered[world.rank :: world.size]
             shares = world.collect(evaluation.each_chunk(feed, own, network, extract))
             if chunks := evaluation.in_order(shares):
                 splits[name] = {
@@ -113,12 +114,16 @@ class Target:
         weights.update(
             {f"{self._network.head_name}.{k}": v.cpu() for k, v in head.state_dict().items()}
         )
-        scores = {}
-        for name, samples in splits.items():
-            with torch.no_grad():
-                sums = evaluation.sums(self._task, head(samples["x"]), samples)
-            scores[name] = evaluation.summarise(self._task, [sums], len(samples["x"]))
-        return _named(scores)
+        return _named({name: self._score_head(head, samples) for name, samples in splits.items()})
+
+    @torch.no_grad()
+    def _score_head(self, head: nn.Linear, samples: Samples) -> dict[str, float]:
+        count, step = len(samples["x"]), evaluation.rows_for(self._outputs)
+        pieces = (
+            {k: v[at : at + step] for k, v in samples.items()} for at in range(0, count, step)
+        )
+        sums = (evaluation.sums(self._task, head(piece["x"]), piece) for piece in pieces)
+        return evaluation.summarise(self._task, sums, count)
 
     def _train_all(self, head: nn.Linear, weights: dict[str, Tensor]) -> dict[str, float]:
         network, feed = copy.deepcopy(self._network), self._feeds["train"]

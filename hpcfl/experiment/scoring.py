@@ -1,7 +1,7 @@
 """Score a pretrained model on the source: on its held-out splits, and on each client's own."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from hpcfl.data.store import Store
+from hpcfl.engine.client_evaluation import evaluate_clients
 from hpcfl.engine.context import Context
-from hpcfl.engine.evaluation import evaluate, evaluate_clients
+from hpcfl.engine.evaluation import evaluate
 from hpcfl.engine.exchange.client_states import ClientStates
 from hpcfl.engine.feed import Feed
-from hpcfl.engine.named_tensors import unflatten
 from hpcfl.errors import InputError
 from hpcfl.parts.checks import expect, redefines
 from hpcfl.parts.criteria import Criterion, SharedPrior
@@ -79,20 +79,11 @@ class Scorer:
             scores.splits[split] = evaluate(network, task, self._feeds[split], world)
             scores.losses.append(scores.splits[split]["loss"])
         if feed := self._feeds.get("client_test"):
-            everyone = np.arange(len(feed.split.sizes))
-            here, personal = everyone[clients.is_home(everyone)], self._personal_in(clients)
-            values, losses = evaluate_clients(network, task, feed, world, here, personal)
+            values, losses = evaluate_clients(self._context, feed, clients, self._with_bias)
             scores.clients = _over_clients(values, *next(iter(task.better.items())))
             scores.losses.append(float(losses.mean()))
             self.load(model)
         return scores
-
-    def _personal_in(self, clients: ClientStates) -> Callable[[int], dict[str, Tensor]]:
-        def personal(client: int) -> dict[str, Tensor]:
-            kept = clients.read(np.array([client]), self._context.hardware.device)
-            return self._with_bias({k: v[0] for k, v in unflatten("personal", kept).items()})
-
-        return personal if self._context.model_is_personal else lambda client: {}
 
     def _with_bias(self, model: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {**model, **{k: model[k] + bias for k, bias in self._bias.items() if k in model}}

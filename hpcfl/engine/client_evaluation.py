@@ -1,0 +1,135 @@
+"""Score each client on its own test data, many clients at a time.
+
+Clients with equally many test rows form a stack, so nothing is padded. Who shares a stack does
+not depend on the ranks, and a client's state visits the rank that scores it.
+"""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpcfl.engine import evaluation
+from hpcfl.engine.context import Context
+from hpcfl.engine.exchange.client_states import ClientStates
+from hpcfl.engine.feed import Feed
+from hpcfl.engine.named_tensors import unflatten
+from hpcfl.errors import is_out_of_memory
+from hpcfl.models.network import row_major
+from hpcfl.models.seeding import seeded
+from hpcfl.parts.tasks import Task
+from hpcfl.stacking.plain import PlainRunner
+
+_VALUES = 1 << 21
+"""About the most numbers that a stack's samples and states give rise to."""
+_ROWS = 2048
+"""The most samples of a stack, since a task's metrics may be large too."""
+_STACKS_A_VISIT = 8
+
+Tensors = Mapping[str, Tensor]
+
+
+@torch.no_grad()
+def evaluate_clients(
+    context: Context, feed: Feed, states: ClientStates, adjust: Callable[[Tensors], Tensors]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The main metric and the loss of every client that has test data, by client number.
+
+    A client's model is the one in the module, with its personal tensors after `adjust`. Those of
+    some client may be left in the module.
+    """
+    world, personal = context.world, context.model_is_personal
+    stacks = list(_stacks(context, feed.split.sizes, states.row_bytes if personal else 0))
+    scores = np.zeros((len(feed.split.sizes), 2))
+    context.network.module.eval()
+    for first in range(0, len(stacks), step := _STACKS_A_VISIT * world.size):
+        shares = [stacks[first + rank : first + step : world.size] for rank in range(world.size)]
+        placement = [np.concatenate([stacks[0][:0], *share]) for share in shares]
+        with states.visiting(placement, changes=False) if personal else contextlib.nullcontext():
+            for clients in shares[world.rank]:
+                kept = states.read(clients, context.hardware.device) if personal else {}
+                scores[clients] = _score(
+                    context, feed, clients, adjust(unflatten("personal", kept))
+                )
+    world.sum_(torch.from_numpy(scores))  # Exact: every other rank has a zero there.
+    main, losses = scores[feed.split.sizes > 0].T
+    return main, losses
+
+
+def _stacks(context: Context, sizes: np.ndarray, state_bytes: int) -> Iterator[np.ndarray]:
+    network, order = context.network, np.argsort(-sizes, kind="stable")
+    each = math.prod(network.inputs.shape) + math.prod(network.output_shape)
+    each += getattr(context.runner, "activations", 0)
+    for equals in np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1):
+        if size := min(int(sizes[equals[0]]), evaluation.scored_at_once(network)):
+            count = max(1, min(_ROWS // size, _VALUES // (size * each + state_bytes // 4)))
+            yield from np.split(equals, range(count, len(equals), count))
+
+
+def _score(context: Context, feed: Feed, clients: np.ndarray, personal: Tensors) -> np.ndarray:
+    """[clients, 2]"""
+    task, size = context.parts.task, int(feed.split.sizes[clients[0]])
+    step, totals = evaluation.scored_at_once(context.network), dict[str, Tensor]()
+    for number, start in enumerate(range(0, size, step)):
+        rows = feed.split.offsets[clients][:, None] + np.arange(start, min(start + step, size))
+        samples = feed.samples(rows.ravel())
+        samples["x"] = row_major(samples["x"])
+        with seeded(number, samples["x"].device):  # Some modules draw in eval mode too.
+            output = _outputs(context, samples["x"].unflatten(0, rows.shape), personal)
+            values = evaluation.sample_values(task, output, samples)
+        for name, value in values.items():
+            sums = value.double().unflatten(0, rows.shape).sum(1).cpu()
+            totals[name] = totals.get(name, 0) + sums
+    return _summaries(task, {name: total / size for name, total in totals.items()})
+
+
+def _outputs(context: Context, x: Tensor, personal: Tensors) -> Tensor:
+    """[clients, samples, ...] -> [clients * samples, ...]. No client sees another's samples."""
+    network = context.network
+    if context.runner.obstacle is None and len(x) > 1:
+        holder, own = PlainRunner(network, None), network.tensors()
+
+        def forward(x: Tensor, tensors: Tensors) -> Tensor:
+            with holder.holding(dict(tensors)):
+                return network.module(x)
+
+        with _unless_refused():
+            tensors = {name: t for name, t in personal.items() if name in own}
+            return torch.vmap(forward)(x.clone(), tensors).flatten(0, 1)
+    outputs = []
+    for number, samples in enumerate(x):
+        if personal:
+            network.load({name: tensor[number] for name, tensor in personal.items()})
+        # Copies: kernels may depend on alignment, and a module may use its output's memory again.
+        outputs.append(network.module(samples.clone()).clone())
+    return torch.cat(outputs)
+
+
+def _summaries(task: Task, means: Tensors) -> np.ndarray:
+    """[clients, 2], from means of shape [clients, ...]."""
+    metric, clients = next(iter(task.better)), len(means["loss"])
+
+    def summary(means: Tensors) -> Tensor:
+        scores = evaluation.summary(task, means)
+        return torch.stack([scores[name].reshape(()) for name in (metric, "loss")])
+
+    if clients > 1:
+        with _unless_refused():
+            return torch.vmap(summary)(dict(means)).numpy()
+    each = [summary({name: mean[k] for name, mean in means.items()}) for k in range(clients)]
+    return torch.stack(each).numpy()
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """vmap refuses code that draws, or that branches on values. A loop then does the work."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # About operations that it loops over.
+            yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
