@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from hpcfl.errors import is_out_of_memory
 from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
 from hpcfl.stacking.call import Call, Runner
@@ -35,4 +36,6 @@ def make_runner(network: Network, native: bool = False) -> Runner:
             check_stacking(network, lambda copy: StackedRunner(copy, native))
             return StackedRunner(network, native)
         except NotStackable as reason:
+            if is_out_of_memory(reason):  # The runner decides the bits, so free memory must not.
+                raise MemoryError from reason
             return PlainRunner(network, str(reason))
