@@ -1,5 +1,6 @@
 """From stored samples to the model's input, the same way for source and target."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,9 @@ from hpcfl.data.options import InputOptions
 from hpcfl.data.store import Store
 from hpcfl.errors import InputError
 from hpcfl.native.elementwise import convert_pixels
+
+_SMALL = 64
+"""Up to this side, two matrix products resize an image sooner than torch's kernel does."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,13 @@ class Inputs:
     ) -> Tensor:
         """x: [samples, ...] as stored. draws: [samples, 3] in 0-1, to augment with.
 
-        The `native` kernel gives the same bits.
+        `native`: quicker ways, with other low bits where small images are resized.
         """
         if not self.images:
             return x.long() if self.options.tokens else x.to(dtype)
         moments = self._mean_and_std(dtype, x.device)
-        if x.dtype != torch.uint8:
+        pixels = x.dtype == torch.uint8
+        if not pixels:
             x = x.to(dtype, copy=True)
         elif not native:
             x = x.to(dtype).div_(255)
@@ -80,7 +85,12 @@ class Inputs:
             x = 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]  # ITU-R BT.601 luma
         if x.shape[2:] != self.shape[1:]:
             shrinks = x.shape[2] > self.shape[1] or x.shape[3] > self.shape[2]
-            x = F.interpolate(x, self.shape[1:], mode="bilinear", antialias=shrinks)
+            if native and pixels and max(*x.shape[2:], *self.shape[1:]) <= _SMALL:
+                sides = zip(x.shape[2:], self.shape[1:], strict=True)
+                down, across = (_resizing(old, new, shrinks, dtype) for old, new in sides)
+                x = down.T @ (x @ across)
+            else:
+                x = F.interpolate(x, self.shape[1:], mode="bilinear", antialias=shrinks)
         if draws is not None:
             x = self._augment(x, draws)
         if moments:
@@ -110,3 +120,10 @@ class Inputs:
             x = F.pad(x, [margin] * 4).take_along_dim(rows[:, None, :, None], 2)
             x = x.take_along_dim(columns[:, None, None, :], 3)
         return x
+
+
+@functools.lru_cache(maxsize=16)
+def _resizing(old: int, new: int, antialias: bool, dtype: torch.dtype) -> Tensor:
+    """[old, new]: bilinear resizing along one axis, as a matrix."""
+    lines = torch.eye(old, dtype=dtype)[None, None]
+    return F.interpolate(lines, (old, new), mode="bilinear", antialias=antialias)[0, 0]

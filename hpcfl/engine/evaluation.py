@@ -1,5 +1,6 @@
 """Score a model. Fixed chunks are dealt to the ranks and summed in chunk order."""
 
+import contextlib
 import io
 import math
 import pickle
@@ -17,6 +18,7 @@ from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
 from hpcfl.parts.checks import sample_losses, shape_of
 from hpcfl.parts.tasks import Samples, Task
+from hpcfl.stacking.kernels.inference import NativeInference
 
 T = TypeVar("T")
 Sums = dict[str, np.ndarray]
@@ -57,7 +59,8 @@ def each_chunk(
     for number, rows in numbered:
         samples = feed.samples(rows)
         samples["x"] = row_major(samples["x"])
-        with seeded(number, samples["x"].device):  # Some modules draw in eval mode too.
+        kernels = NativeInference() if feed.hardware.native else contextlib.nullcontext()
+        with seeded(number, samples["x"].device), kernels:  # Some modules draw in eval mode too.
             pickle.dump(work(samples), results, pickle.HIGHEST_PROTOCOL)
     results.seek(0)
     return [(number, pickle.load(results)) for number, _ in numbered]

@@ -30,7 +30,7 @@ class Feed:
     """One split. On a GPU it is held there whole, as stored, if it takes a small enough part."""
 
     def __init__(self, split: Split, inputs: Inputs, hardware: Hardware, clock: Clock) -> None:
-        self.split, self._inputs, self._hardware, self._clock = split, inputs, hardware, clock
+        self.split, self._inputs, self.hardware, self._clock = split, inputs, hardware, clock
         self._resident: dict[str, Tensor] = {}
         device = hardware.device
         if device.type == "cuda" and split.nbytes < torch.cuda.mem_get_info(device)[0] // 4:
@@ -43,7 +43,7 @@ class Feed:
 
     def put(self, array: np.ndarray) -> Tensor:
         """Copy to the device without making the host wait for it."""
-        tensor, device = torch.from_numpy(array), self._hardware.device
+        tensor, device = torch.from_numpy(array), self.hardware.device
         if device.type == "cuda":
             tensor = tensor.pin_memory()
         return tensor.to(device, non_blocking=True)
@@ -55,8 +55,8 @@ class Feed:
             arrays = {name: array[index] for name, array in self._resident.items()}
         else:
             arrays = {name: self.put(self.split.take(name, rows)) for name in self.split.names}
-        dtype, on_device = self._hardware.dtype, None if draws is None else self.put(draws)
-        x = self._inputs(arrays.pop("x"), dtype, on_device, self._hardware.native)
+        dtype, on_device = self.hardware.dtype, None if draws is None else self.put(draws)
+        x = self._inputs(arrays.pop("x"), dtype, on_device, self.hardware.native)
         return {"x": x} | {
             k: v.to(dtype) if v.is_floating_point() else v for k, v in arrays.items()
         }
@@ -86,7 +86,7 @@ class Feed:
             yield from self._batches(window)
 
     def _batches(self, window: Window) -> Iterator[Batch]:
-        all_counts = self.put(window.counts).to(self._hardware.dtype)
+        all_counts = self.put(window.counts).to(self.hardware.dtype)
         for step, counts in enumerate(window.counts):
             with self._clock.section("data"):
                 clients, width = int(np.count_nonzero(counts)), int(counts.max())

@@ -88,9 +88,12 @@ def choose_stack_size(values: int, cohort: int, ranks: int, equal: bool, hardwar
         # Gradients, optimiser state and second derivatives take several times as much again.
         budget = torch.cuda.mem_get_info(hardware.device)[0] // 16
     else:
-        budget = 48 << 20  # Beyond about this, a larger stack is no faster.
+        # Beyond about this, a larger stack is no faster.
+        budget = 96 << 20 if hardware.native else 48 << 20
     most = max(1, min(budget // (values * hardware.dtype.itemsize), 256))
-    stacks = ranks * max(math.ceil(cohort / (most * ranks)), 1 if equal or ranks == 1 else 4)
+    # Beside the native kernels, Python's time for each step of a further stack counts for more.
+    fewest = 1 if equal or ranks == 1 else 2 if hardware.native else 4
+    stacks = ranks * max(math.ceil(cohort / (most * ranks)), fewest)
     return math.ceil(cohort / stacks)
 
 

@@ -34,7 +34,11 @@ class Optimizer:
         for name, gradient in gradients.items():
             weight = weights[name]
             moments = self._state(name, weight, 2 if adam else int(self.momentum > 0))
-            if self.native and lie_alike(weight, gradient, *moments):
+            if (
+                self.native
+                and (moments or self.weight_decay)
+                and lie_alike(weight, gradient, *moments)
+            ):
                 take_step(weight, gradient, moments, rate, self.weight_decay, betas, epsilon)
                 continue
             if self.weight_decay:

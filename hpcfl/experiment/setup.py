@@ -145,7 +145,7 @@ def _stack_size(
         return config.engine.stack_size
     values = sum(p.numel() for p in network.module.parameters() if p.requires_grad)
     samples = int(batch_sizes(train.sizes, config.client).max())
-    values += samples * (math.prod(network.inputs.shape) + runner.activations)
+    values += samples * (math.prod(network.inputs.shape) + runner.stored)
     if redefines(assembly.parts.algorithm, Algorithm, "loss"):
         values *= 3  # A penalty on the gradient keeps the backward pass in memory too.
     equal = bool(config.client.steps) or train.sizes.max() <= 1.25 * train.sizes.mean()

@@ -37,7 +37,10 @@ class InstructionSet:
 INSTRUCTION_SETS = {
     "avx2": InstructionSet(("x86_64",), 256, 16, "-mavx2 -mfma -mbmi -mtune=haswell"),
     "avx512": InstructionSet(
-        ("x86_64",), 512, 32, "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mbmi -mtune=haswell"
+        ("x86_64",),
+        512,
+        32,
+        "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mbmi -mtune=haswell",
     ),
     "neon": InstructionSet(("aarch64", "arm64"), 128, 32, ""),
 }

@@ -1,4 +1,4 @@
-"""The passes of a convolution with its bias, 2x2 max pool and ReLU. `c/convolution.h` explains them.
+"""The passes of a convolution with its bias, 2x2 max pool and ReLU. See `c/convolution.h`.
 
 Images are [clients, samples, channels, height, width], and weights [clients, filters, channels,
 rows, columns]. A product with an exact zero gradient is skipped, so zero times infinity adds
@@ -11,8 +11,6 @@ from torch import Tensor
 from hpcfl.native.library import Job, address, client_rows, fields, require
 
 DEAD = 4
-MOST_VALUES = 1 << 26
-"""In one sample's padded input or its output. The C counts within a sample in 32 bits."""
 
 
 class _Convolution(Job):
@@ -21,6 +19,12 @@ class _Convolution(Job):
         "pooled rectified *present *x x_client x_sample x_channel *w w_client *bias bias_client "
         "*y *picks"
     )
+
+
+def can_count(image: torch.Size, filters: int, padding: tuple[int, int]) -> bool:
+    """Whether one sample is small enough, since the C counts within it in 32 bits."""
+    pixels = (image[1] + 2 * padding[0]) * (image[2] + 2 * padding[1])
+    return max(image[0], filters, 16) * pixels <= 1 << 26
 
 
 class SparseConvolution:

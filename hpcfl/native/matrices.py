@@ -5,6 +5,8 @@ from torch import Tensor
 
 from hpcfl.native.library import Job, address, fields, require
 
+_MOST_ROWS = 128
+
 
 class _Matrices(Job):
     _fields_ = fields(
@@ -13,14 +15,17 @@ class _Matrices(Job):
     )
 
 
-def pays(rows: int, weight: torch.Size) -> bool:
-    """For a client's Linear layer. With many rows, torch's library earns back its copies."""
-    return 0 < rows <= 128 and weight.numel() > 0
+def pays(rows: int, weights: torch.Size) -> bool:
+    """For a Linear layer with weights of [clients, out, in], and so many rows for each client.
+
+    With many rows torch's library earns back its copies, and a small product is not worth the call.
+    """
+    return 0 < rows <= _MOST_ROWS and weights.numel() >= 1 << 16
 
 
-def pays_for_weights(rows: int, weight: torch.Size) -> bool:
-    """For its weight gradient. torch's library is quicker while that fits in the cache."""
-    return 0 < rows <= 128 and weight.numel() >= 1 << 18
+def pays_for_weights(rows: int, weights: torch.Size) -> bool:
+    """For its weight gradient. torch's library is quicker while a client's fits in the cache."""
+    return 0 < rows <= _MOST_ROWS and weights[1:].numel() >= 1 << 18
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -108,7 +108,7 @@ class Conv2d(Layer):
         return split(max_pool2d(merge(y), 2), len(x)) if self.pooled else y
 
     def _padded(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
-        """The kernels pad only with zeros, and alike on both sides. Returns what is left to them."""
+        """The kernels pad only with zeros, alike on both sides. Returns what is left to them."""
         conv = self.module
         if isinstance(conv.padding, str) or conv.padding_mode != "zeros":
             mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode

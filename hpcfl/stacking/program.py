@@ -60,6 +60,8 @@ class Program:
         tensors = [self._examples[0][step.node] for step in self._steps]
         self.activations = sum(tensor[0].numel() for tensor in tensors)
         """How many values one sample gives rise to."""
+        self.stored = self.activations
+        """How many of them are written to memory."""
         self._pool_in_convolutions()
         if native:
             self._choose_kernels()
@@ -206,13 +208,17 @@ class Program:
         for step in self._steps:
             if isinstance(layer := step.function, Conv2d):
                 result = next(iter(step.node.users)) if layer.pooled else step.node
-                relu, *others = result.users or [result]
-                rectified = not others and self._kind(relu) in operations.RELU
+                readers = list(result.users)
+                rectified = len(readers) == 1 and self._kind(readers[0]) in operations.RELU
                 shapes = values[step.args[0]].shape[1:], values[step.node].shape[1:]
                 layer.kernel = choose_kernel(layer.module, *shapes, layer.pooled, rectified)
-                if rectified and layer.kernel is Kernel.SPARSE:
+                if layer.kernel is not Kernel.SPARSE:
+                    continue
+                self.stored -= layer.pooled * shapes[1].numel()
+                if rectified:
                     layer.rectified = True
-                    steps[relu].become_identity(result)
+                    self.stored -= values[result][0].numel()
+                    steps[readers[0]].become_identity(result)
 
     def _plan(self) -> None:
         """Free each value after its last use, and find the weights that one layer alone uses."""

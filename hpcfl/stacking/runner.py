@@ -21,7 +21,7 @@ class StackedRunner:
         self._training = Program(network, lambda: set_mode(network, True), native)
         self._measuring = Program(network, lambda: set_mode(network, False), native)
         self.linear_rows: Mapping[str, int] = self._training.linear_rows
-        self.activations = self._training.activations
+        self.activations, self.stored = self._training.activations, self._training.stored
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:
         return (self._training if call.training else self._measuring)(x, call)

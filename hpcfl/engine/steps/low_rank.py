@@ -56,10 +56,9 @@ class LowRankStep(FusedStep):
 
     def __init__(self, stack: Stack, algorithm: Algorithm, order: BatchOrder) -> None:
         clients, samples = len(stack.clients), order.padded_samples()
-        sparse = 4 * order.samples.sum() < clients * samples  # Most clients finish early.
         native = stack.context.hardware.native
         self._low_rank = {
-            name: LowRankLinear(stack.start[name][0], native, clients, samples * rows, sparse)
+            name: LowRankLinear(stack.start[name][0], native, order, samples, rows)
             for name, rows in stack.context.runner.linear_rows.items()
             if clients > 1
             and name not in stack.context.traffic.personal
@@ -88,23 +87,38 @@ class FusedLinear:
 
     def step(self, dy: Tensor, sgd: Optimizer) -> None:
         decay, weight = 1 - sgd.lr * sgd.weight_decay, self._weight[: len(dy)]
-        if self._native and matrices.pays_for_weights(dy.shape[1], weight.shape[1:]):
+        if self._native and matrices.pays_for_weights(dy.shape[1], weight.shape):
             matrices.add_product(weight, dy.mT, self.x, beta=decay, alpha=-sgd.lr)
         else:
             weight.baddbmm_(dy.mT, self.x, beta=decay, alpha=-sgd.lr)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return affine(x, self._weight[: len(x)], bias, self._native)
+        return self._affine(x, self._weight[: x.shape[0]], bias)
+
+    def _affine(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        """Only first derivatives are taken here, for which torch's own need no Python."""
+        if self._native and not matrices.pays(x.shape[1], w.shape):
+            return torch.bmm(x, w.mT) if bias is None else torch.baddbmm(bias[:, None], x, w.mT)
+        return affine(x, w, bias, self._native)
 
 
 class LowRankLinear(FusedLinear):
     """Keeps client k's weight as `start + changes[k]^T inputs[k]`, with a row for each sample."""
 
-    def __init__(self, start: Tensor, native: bool, clients: int, rows: int, sparse: bool) -> None:
+    def __init__(
+        self, start: Tensor, native: bool, order: BatchOrder, samples: int, rows: int
+    ) -> None:
+        """Each client has room for `samples`, of so many `rows` each."""
         super().__init__(start, native)  # [out, in]
-        self._sparse = sparse and start.is_cpu
-        zeros = sparse_zeros if self._sparse else Tensor.new_zeros
-        self._changes, self._inputs = (zeros(start, (clients, rows, n)) for n in start.shape)
+        clients = len(order.steps)
+        # Most clients finish early.
+        self._sparse = start.is_cpu and 4 * order.samples.sum() < clients * samples
+        blank = sparse_zeros if self._sparse else Tensor.new_zeros
+        if order.steps.min() == order.steps.max():  # Every row will be written.
+            blank = Tensor.new_empty
+        self._changes, self._inputs = (
+            blank(start, (clients, samples * rows, n)) for n in start.shape
+        )
         self._used = 0
         self._written: list[tuple[slice, slice]] = []
 
@@ -127,17 +141,10 @@ class LowRankLinear(FusedLinear):
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._native:
-            return self._native_product(x, bias)
-        y = x.contiguous() @ self._weight.T
+            y = self._affine(x.flatten(0, 1)[None], self._weight[None], None).view(*x.shape[:2], -1)
+        else:
+            y = x.contiguous() @ self._weight.T
         if self._used:
             seen = (slice(len(x)), slice(self._used))
-            y = y.baddbmm(affine(x, self._inputs[seen], None), self._changes[seen])
-        return y if bias is None else y + bias[:, None]
-
-    def _native_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = affine(x.flatten(0, 1)[None], self._weight[None], None, True).view(*x.shape[:2], -1)
-        if self._used:
-            seen = (slice(len(x)), slice(self._used))
-            overlaps = affine(x, self._inputs[seen], None, True)
-            return y + affine(overlaps, self._changes[seen].mT, bias, True)
+            y = y.baddbmm(self._affine(x, self._inputs[seen], None), self._changes[seen])
         return y if bias is None else y + bias[:, None]

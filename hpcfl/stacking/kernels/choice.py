@@ -9,7 +9,7 @@ import enum
 import torch
 from torch import nn
 
-from hpcfl.native.convolution import MOST_VALUES
+from hpcfl.native.convolution import can_count
 
 
 class Kernel(enum.Enum):
@@ -25,11 +25,8 @@ def choose_kernel(
     channels, filters, pixels = conv.in_channels, conv.out_channels, output[1:].numel()
     if conv.groups > 1 or not (image.numel() and output.numel()):
         return Kernel.TORCH
-    padded = (output[1] + conv.kernel_size[0]) * (output[2] + conv.kernel_size[1])
-    fits = (
-        conv.stride == conv.dilation == (1, 1)
-        and max(channels, filters, 16) * padded <= MOST_VALUES
-    )
+    _, right, _, bottom = conv._reversed_padding_repeated_twice
+    fits = conv.stride == conv.dilation == (1, 1) and can_count(image, filters, (bottom, right))
     # The fewer outputs count, the more channels the sparse passes can take and still be quicker.
     if conv.kernel_size == (1, 1) or pixels < 16:
         most_channels = 16

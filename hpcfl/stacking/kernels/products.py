@@ -34,13 +34,25 @@ class JointProduct(Protocol):
 
 
 def multiply(product: Product | JointProduct, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    return _Forward.apply(x, w, bias, product)
+    return _call(_Forward, x, w, bias, product)
 
 
 def affine(x: Tensor, w: Tensor, bias: Tensor | None, native: bool = False) -> Tensor:
     """[clients, samples, in] -> [clients, samples, out]"""
-    suits = native and matrices.pays(x.shape[1], w.shape[1:])
-    return multiply(_NativeMatrices() if suits else _Matrices(), x, w, bias)
+    pays = native and matrices.pays(x.shape[1], w.shape)
+    return multiply(NativeMatrices() if pays else _Matrices(), x, w, bias)
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    """In the last backward pass nothing is recorded, and `apply` would only take time."""
+    if torch.is_grad_enabled():
+        return function.apply(*arguments)
+    return function.forward(_Unrecorded(), *arguments)
+
+
+class _Unrecorded:
+    def save_for_backward(self, *tensors: Tensor) -> None:
+        pass
 
 
 class _Matrices:
@@ -57,7 +69,7 @@ class _Matrices:
         return dy.sum(1)
 
 
-class _NativeMatrices(_Matrices):
+class NativeMatrices(_Matrices):
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         return matrices.product(x, w.mT, bias)
 
@@ -65,7 +77,7 @@ class _NativeMatrices(_Matrices):
         return matrices.product(dy, w)
 
     def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor:
-        pays = matrices.pays_for_weights(x.shape[1], like_w.shape[1:])
+        pays = matrices.pays_for_weights(x.shape[1], like_w.shape)
         return (matrices.product if pays else torch.bmm)(dy.mT, x)
 
 
@@ -79,7 +91,7 @@ class _Forward(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         (x, w), needs = ctx.saved_tensors, ctx.needs_input_grad
-        dx = _InputGradient.apply(dy, w, x.detach(), ctx.product) if needs[0] else None
+        dx = _call(_InputGradient, dy, w, x.detach(), ctx.product) if needs[0] else None
         return dx, *_parameter_gradients(ctx.product, dy, x, w, needs[1], needs[2]), None
 
 
@@ -93,7 +105,7 @@ class _InputGradient(Function):
     @staticmethod
     def backward(ctx: Any, ddx: Tensor) -> Gradients:
         (dy, w), needs = ctx.saved_tensors, ctx.needs_input_grad
-        ddy = _Forward.apply(ddx, w, None, ctx.product) if needs[0] else None
+        ddy = _call(_Forward, ddx, w, None, ctx.product) if needs[0] else None
         return ddy, *_parameter_gradients(ctx.product, dy, ddx, w, needs[1], False), None
 
 
@@ -101,10 +113,10 @@ def _parameter_gradients(
     product: Any, dy: Tensor, x: Tensor, w: Tensor, of_weight: bool, of_bias: bool
 ) -> Gradients:
     if hasattr(product, "parameter_gradients") and (of_weight or of_bias):
-        dw, db = _JointGradient.apply(dy, x, product)
+        dw, db = _call(_JointGradient, dy, x, product)
         return dw if of_weight else None, db if of_bias else None
     return (
-        _WeightGradient.apply(dy, x, w.detach(), product) if of_weight else None,
+        _call(_WeightGradient, dy, x, w.detach(), product) if of_weight else None,
         product.bias_gradient(dy) if of_bias else None,
     )
 
@@ -137,6 +149,6 @@ def _through_parameters(ctx: Any, ddw: Tensor, ddb: Tensor | None) -> Gradients:
     """From the slopes at the parameters' gradients to those at `dy` and `x`."""
     (dy, x), needs = ctx.saved_tensors, ctx.needs_input_grad
     return (
-        _Forward.apply(x, ddw, ddb, ctx.product) if needs[0] else None,
-        _InputGradient.apply(dy, ddw, x.detach(), ctx.product) if needs[1] else None,
+        _call(_Forward, x, ddw, ddb, ctx.product) if needs[0] else None,
+        _call(_InputGradient, dy, ddw, x.detach(), ctx.product) if needs[1] else None,
     )
