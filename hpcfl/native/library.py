@@ -36,7 +36,9 @@ def obstacle() -> str | None:
 
 @functools.cache
 def load(precision: int) -> ctypes.CDLL:
-    return ctypes.CDLL(_path(str(instruction_set()), precision))
+    if (instructions := instruction_set()) is None:
+        raise OSError("the native kernels were not built for this processor")
+    return ctypes.CDLL(_path(instructions, precision))
 
 
 class Job(ctypes.Structure):

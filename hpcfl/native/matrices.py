@@ -11,7 +11,8 @@ _MOST_ROWS = 128
 class _Matrices(Job):
     _fields_ = fields(
         "clients rows columns depth *a a_client a_row a_depth *b b_client b_depth b_column "
-        "*out out_client out_row *bias bias_client alpha. beta. *a_rows *out_rows *a_depths *b_depths"
+        "*out out_client out_row *bias bias_client alpha. beta. "
+        "*a_rows *out_rows *a_depths *b_depths"
     )
 
 

@@ -183,10 +183,8 @@ class Program:
             is_head = self._network.head_name is not None and function is self._network.head
             layer = LAYERS[kind](function, self._names, self._native)
             return _Step(node, layer, args, kwargs, is_head)
-        args, kwargs = list(args), dict(kwargs)
-        return _Step(
-            node, *operations.stacked_form(kind, function, args, kwargs, ndim, self._native)
-        )
+        form = operations.stacked_form(kind, function, list(args), dict(kwargs), ndim, self._native)
+        return _Step(node, *form)
 
     def _pool_in_convolutions(self) -> None:
         """A convolution takes over a 2x2 max pool that alone reads it."""

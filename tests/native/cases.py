@@ -187,7 +187,9 @@ def linear(seed, dtype):
         return x @ w.mT + (0 if bias is None else bias[:, None])
 
     spoilt = ("x", "w", "dy") if seed % 3 == 0 else ()
-    found, dy = compare(draws, lambda *t: multiply(NativeMatrices(), *t), theirs, x, w, bias, spoilt)
+    found, dy = compare(
+        draws, lambda *t: multiply(NativeMatrices(), *t), theirs, x, w, bias, spoilt
+    )
     found["step"] = w.to(dtype, copy=True)
     matrices.add_product(
         found["step"], draws.laid_out(dy.mT), draws.laid_out(x), alpha=-0.25, beta=0.5

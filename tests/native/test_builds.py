@@ -4,7 +4,6 @@ To be sanitised on any processor, a set's vectors are compiled into the instruct
 """
 
 import ctypes
-import os
 import platform
 import shutil
 import struct
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cluster.scenes import need
 from native.cases import CASES
 
 from hpcfl.native import library
@@ -23,10 +23,8 @@ pytestmark = pytest.mark.slow
 SANITISED = ["-O1", "-g1", "-fsanitize=address"]
 
 
-def need(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        required = "compilers" in os.environ.get("HPCFL_TEST_REQUIRE", "")
-        (pytest.fail if required else pytest.skip)(f"{missing[0]} is not installed")
+def need_programs(*programs):
+    need("kernels", all(map(shutil.which, programs)), f"needs {' and '.join(programs)}")
 
 
 def build(compiler, flags, folder):
@@ -89,19 +87,29 @@ def run_cases(command, dtype, share, monkeypatch):
     assert server.returncode == 0
 
 
-@pytest.mark.parametrize("dtype", library.DTYPES, ids=str)
-@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    # Vectors of 8, 16, 4 and 2 lanes.
+    [
+        ("avx2", torch.float32),
+        ("avx512", torch.float32),
+        ("avx2", torch.float64),
+        ("neon", torch.float64),
+    ],
+    ids=str,
+)
 def test_the_kernels_are_right_and_stay_within_their_memory(name, dtype, tmp_path, monkeypatch):
-    need("gcc")
+    need_programs("gcc")
     at_hand = replace(INSTRUCTION_SETS[name], enabling="")
     program = build("gcc", [*at_hand.flags(library.DTYPES[dtype]), *SANITISED], tmp_path)
     run_cases([program], dtype, 0.5, monkeypatch)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 needs the emulator")
-@pytest.mark.parametrize("dtype", library.DTYPES, ids=str)
-def test_the_neon_kernels_are_right_on_an_emulated_arm(dtype, tmp_path, monkeypatch):
-    need("aarch64-linux-gnu-gcc", "qemu-aarch64")
-    flags = INSTRUCTION_SETS["neon"].flags(library.DTYPES[dtype])
+def test_the_neon_kernels_are_right_on_an_emulated_arm(tmp_path, monkeypatch):
+    need_programs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+    flags = INSTRUCTION_SETS["neon"].flags(32)
     program = build("aarch64-linux-gnu-gcc", flags, tmp_path)
-    run_cases(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program], dtype, 0.15, monkeypatch)
+    run_cases(
+        ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program], torch.float32, 0.15, monkeypatch
+    )

@@ -82,68 +82,70 @@ static void list_active(const Convolution *c, const Sizes *s, const Patch *p, lo
     }
 }
 
-/* Some vectors of one filter, and the patches of its outputs in one block of one image. */
+/* Some vectors of the filters from `first` up to `last`, and one block of one image. */
 typedef struct {
-    const int *output, *end, *patches;
+    const Active *active;
+    long first, last;
     const long *offsets;
     real *image, *y;
-    vector *filter;
+    vector *filters;
+    long filter_step;
+    real *totals; /* Gets each filter's sum of y. May be NULL. */
+    Fetch fetch;
 } Visit;
 
 typedef enum { TO_FILTER, TO_OUTPUTS } Direction;
 
-/* Add image times y to the filter, and return the sum of y; or add image times filter to y. */
-INLINE real visit_as(const Visit *visit, const int vectors, const Direction direction) {
-    vector held[MOST_VECTORS], *filter = visit->filter;
-    real *parts[MOST_VECTORS], *y = visit->y, sum = 0;
-    UNROLL for (int v = 0; v < vectors; v++) {
-        parts[v] = as_it_is(visit->image + visit->offsets[v]);
-        held[v] = direction == TO_FILTER ? (vector){0} : filter[v];
+/* Add image times y to the filters, or image times the filters to y. */
+INLINE void visit_as(Visit *visit, const int vectors, const Direction direction) {
+    real *parts[MOST_VECTORS], *y = visit->y;
+    UNROLL for (int v = 0; v < vectors; v++) parts[v] = as_it_is(visit->image + visit->offsets[v]);
+    const int *patches = visit->active->patches;
+    for (long f = visit->first; f < visit->last; f++) {
+        const Active *a = visit->active;
+        const int *output = a->outputs + a->ends[f], *end = a->outputs + a->ends[f + 1];
+        fetch_some(&visit->fetch);
+        if (output == end) continue;
+        vector held[MOST_VECTORS], *filter = visit->filters + f * visit->filter_step;
+        UNROLL for (int v = 0; v < vectors; v++) held[v] = direction == TO_FILTER ? (vector){0} : filter[v];
+        real sum = 0;
+        ROLLED do {
+            long at = patches[*output];
+            real value = y[*output];
+            if (direction == TO_FILTER) {
+                UNROLL for (int v = 0; v < vectors; v++) held[v] += value * AT(parts[v] + at);
+                sum += value;
+            } else {
+                vector product = held[0] * AT(parts[0] + at);
+                UNROLL for (int v = 1; v < vectors; v++) product += held[v] * AT(parts[v] + at);
+                y[*output] = value + sum_of_lanes(product);
+            }
+        } while (++output < end);
+        if (direction == TO_FILTER) UNROLL for (int v = 0; v < vectors; v++) filter[v] += held[v];
+        if (visit->totals) visit->totals[f] += sum;
     }
-    const int *patches = visit->patches, *end = visit->end;
-    ROLLED for (const int *output = visit->output; output < end; output++) {
-        long at = patches[*output];
-        real value = y[*output];
-        if (direction == TO_FILTER) {
-            UNROLL for (int v = 0; v < vectors; v++) held[v] += value * AT(parts[v] + at);
-            sum += value;
-        } else {
-            vector product = held[0] * AT(parts[0] + at);
-            UNROLL for (int v = 1; v < vectors; v++) product += held[v] * AT(parts[v] + at);
-            y[*output] = value + sum_of_lanes(product);
-        }
-    }
-    if (direction == TO_FILTER) UNROLL for (int v = 0; v < vectors; v++) filter[v] += held[v];
-    return sum;
 }
 
 #define SIZE(n) \
     case n: \
-        return direction == TO_FILTER ? visit_as(visit, n, TO_FILTER) : visit_as(visit, n, TO_OUTPUTS);
+        direction == TO_FILTER ? visit_as(visit, n, TO_FILTER) : visit_as(visit, n, TO_OUTPUTS); \
+        break;
 
-static __attribute__((noinline)) real run_visit(const Visit *visit, int vectors, Direction direction) {
+static __attribute__((noinline)) void run_visit(Visit *visit, int vectors, Direction direction) {
     switch (vectors) { SIZE(1) SIZE(2) SIZE(3) SIZE(4) SIZE(5) SIZE(6) SIZE(7) SIZE(8) SIZE(9) SIZE(10) }
-    return 0;
 }
 
-/* Image n, for the filters from `first` up to `last`. `totals` gets each one's sum of y. */
-static void visit_all(const Convolution *c, const Patch *p, const Active *a, long n, long first, long last,
-                      Direction direction, vector *filters, real *image, real *y, real *totals) {
-    Visit visit = {.patches = a->patches, .y = y};
-    Fetch fetch = fetch_after(c, n, p->blocks * pieces(p->vectors, MOST_VECTORS) * (last - first));
-    for (long b = 0; b < p->blocks; b++) {
-        visit.image = image + b * p->block;
+/* All vectors and blocks of image n. `visit` has those of the first. */
+static void visit_all(const Convolution *c, const Patch *p, long n, Direction direction, Visit visit) {
+    long steps = p->blocks * pieces(p->vectors, MOST_VECTORS) * (visit.last - visit.first);
+    vector *filters = visit.filters;
+    visit.fetch = fetch_after(c, n, steps), visit.filter_step = p->vectors;
+    for (long b = 0; b < p->blocks; b++, visit.image += p->block) {
         for (long v = 0, count; v < p->vectors; v += count) {
             count = next_piece(p->vectors - v, MOST_VECTORS);
-            visit.offsets = p->offsets + v;
-            for (long f = first; f < last; f++) {
-                visit.output = a->outputs + a->ends[f], visit.end = a->outputs + a->ends[f + 1];
-                fetch_some(&fetch);
-                if (visit.output == visit.end) continue;
-                visit.filter = filters + (b * c->filters + f) * p->vectors + v;
-                real total = run_visit(&visit, count, direction);
-                if (totals && !b && !v) totals[f] += total;
-            }
+            visit.offsets = p->offsets + v, visit.filters = filters + b * c->filters * p->vectors + v;
+            run_visit(&visit, count, direction);
+            visit.totals = NULL;
         }
     }
 }
@@ -174,7 +176,8 @@ static void to_filters(const void *job, long first_item, long last_item, Scratch
             list_active(c, &s, &p, n, first, last, dy, a);
             pad_image(c, &s, n, padded);
             interleave(c, &s, &p, padded, image);
-            visit_all(c, &p, &a, n, first, last, TO_FILTER, sums, image, dy, totals);
+            Visit visit = {&a, first, last, .image = image, .y = dy, .filters = sums, .totals = totals};
+            visit_all(c, &p, n, TO_FILTER, visit);
         }
         for (long f = first; f < last; f++) {
             /* In rising order, so that the lanes outside the patch are overwritten. */
@@ -213,7 +216,7 @@ static void to_outputs(const void *job, long first, long last, Scratch *scratch)
         list_active(c, &s, &p, n, 0, c->filters, NULL, a);
         pad_image(c, &s, n, padded);
         interleave(c, &s, &p, padded, image);
-        visit_all(c, &p, &a, n, 0, c->filters, TO_OUTPUTS, filters, image, y, NULL);
+        visit_all(c, &p, n, TO_OUTPUTS, (Visit){&a, 0, c->filters, .image = image, .y = y, .filters = filters});
         for (long f = 0; f < c->filters; f++) {
             const real *w = c->w + client * c->w_client + f * s.taps;
             real bias = c->bias ? c->bias[client * c->bias_client + f] : 0;
