@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpcfl.native.convolution import SparseConvolution
+from hpcfl.native.planes import Moments, ScaledPool
 from hpcfl.native.wide import WideConvolution
 from hpcfl.stacking.call import Call
 from hpcfl.stacking.kernels.choice import Kernel
@@ -79,11 +80,14 @@ class Linear(Layer):
         return y.unflatten(1, x.shape[1:-1]) if x.ndim > 3 else y
 
 
-class Conv2d(Layer):
+class Fusing(Layer):
     pooled = False
     """Whether it also does the 2x2 max pool that follows it."""
     rectified = False
-    """Whether it also does the ReLU after that. Only a native one does."""
+    """Whether it also does the ReLU after that. Only a native kernel does."""
+
+
+class Conv2d(Fusing):
     kernel = Kernel.TORCH
 
     def __call__(self, call: Call, x: Tensor) -> Tensor:
@@ -116,7 +120,21 @@ class Conv2d(Layer):
         return x, conv.padding
 
 
-class BatchNorm(Layer):
+class Norm(Fusing):
+    by_planes = False
+    """Whether the native kernels do it, from the moments of each channel of each image."""
+
+    def _scale_planes(self, x: Tensor, call: Call, mean: Tensor, variance: Tensor) -> Tensor:
+        """The mean and the variance are [clients, samples or 1, channels]."""
+        weight, bias = (self.tensor(name, call, len(x)) for name in ("weight", "bias"))
+        scale = (variance + self.module.eps).rsqrt()
+        scale = scale if weight is None else scale * weight[:, None]
+        shift = -mean * scale if bias is None else bias[:, None] - mean * scale
+        product = ScaledPool(x, self.pooled, self.rectified)
+        return multiply(product, x, scale.expand(x.shape[:3]), shift.expand(x.shape[:3]))
+
+
+class BatchNorm(Norm):
     def __call__(self, call: Call, x: Tensor) -> Tensor:
         clients, norm = len(x), self.module
         mean, variance, batches, weight, bias = (
@@ -136,9 +154,15 @@ class BatchNorm(Layer):
         updates = tracks and call.updates_buffers
         if updates and batches is None:
             raise ValueError("a BatchNorm layer has running statistics but no count of batches")
+        if self.by_planes:
+            if not uses_batch:
+                return self._scale_planes(x, call, mean[:, None].clone(), variance[:, None])
+            statistics = self._statistics(x, call, mean, variance, batches if updates else None)
+            return self._scale_planes(x, call, *statistics)
         one_value = x.shape[1] * x.shape[3:].numel() == 1
         if uses_batch and (call.mask is not None or one_value or norm.momentum is None):
-            x = self._by_hand(x, call, mean, variance, batches if updates else None)
+            mean, variance = self._statistics(x, call, mean, variance, batches if updates else None)
+            x = (x - mean) * (variance + norm.eps).rsqrt()
             return self.scale_and_shift(x, call, (1, -1, *[1] * (x.ndim - 3)))
         if updates:
             batches += 1
@@ -148,21 +172,28 @@ class BatchNorm(Layer):
         y = F.batch_norm(merge(x), *flat, uses_batch, norm.momentum or 0.0, norm.eps)  # type: ignore[arg-type,call-arg]
         return split(y, clients)
 
-    def _by_hand(
+    def _statistics(
         self,
         x: Tensor,
         call: Call,
         running_mean: Tensor | None,
         running_variance: Tensor,
         batches: Tensor | None,
-    ) -> Tensor:
-        """Statistics without the padding. With one value a channel, the running ones."""
+    ) -> tuple[Tensor, Tensor]:
+        """The mean and variance without the padding. With one value a channel, the running ones."""
+        pixels, within = x.shape[3:].numel(), None
+        if self.by_planes:
+            x, within = Moments.apply(x)
         axes, spatial = (1, *range(3, x.ndim)), [1] * (x.ndim - 3)
         mask = x.new_ones(x.shape[:2]) if call.mask is None else call.mask.to(x.dtype)
         mask = mask.view(*mask.shape, 1, *spatial)
-        values = mask.sum(1, keepdim=True) * x.shape[3:].numel()  # [clients, 1, 1, ...]
-        mean = (x * mask).sum(axes, keepdim=True) / values
-        variance = ((x - mean) * mask).square().sum(axes, keepdim=True) / values
+        samples = mask.sum(1, keepdim=True)  # [clients, 1, 1, ...]
+        terms, values = samples * x.shape[3:].numel(), samples * pixels
+        mean = (x * mask).sum(axes, keepdim=True) / terms
+        squares = ((x - mean) * mask).square()
+        variance = (squares if within is None else squares + within * mask).sum(
+            axes, keepdim=True
+        ) / terms
         if running_mean is not None:
             old_mean, old_variance = running_mean.view_as(mean), running_variance.view_as(mean)
             many = values > 1
@@ -176,12 +207,19 @@ class BatchNorm(Layer):
                     old_mean.lerp_(mean, rate)
                     old_variance.lerp_(variance * values / (values - 1).clamp(min=1), rate)
             mean, variance = mean.where(many, old_mean), variance.where(many, old_variance)
-        return (x - mean) * (variance + self.module.eps).rsqrt()
+        return mean, variance
 
 
-class GroupNorm(Layer):
+class GroupNorm(Norm):
     def __call__(self, call: Call, x: Tensor) -> Tensor:
         clients, norm = len(x), self.module
+        if self.by_planes:
+            means, within = (t.unflatten(2, (norm.num_groups, -1)) for t in Moments.apply(x))
+            mean = means.mean(3, keepdim=True)
+            variance = ((means - mean).square() + within).mean(3, keepdim=True)
+            return self._scale_planes(
+                x, call, *(t.expand_as(means).flatten(2) for t in (mean, variance))
+            )
         # Not channels-last: PyTorch's kernel for it loses precision when the mean is large.
         merged = merge(x.float() if call.low_precision else x).contiguous()
         y = torch.group_norm(merged, norm.num_groups * clients, None, None, norm.eps)

@@ -3,7 +3,6 @@
 import operator
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,28 +11,14 @@ from torch import Tensor, fx, nn
 from hpcfl.models.network import Network
 from hpcfl.stacking import operations
 from hpcfl.stacking.call import Call
-from hpcfl.stacking.kernels import pooling
-from hpcfl.stacking.kernels.choice import Kernel, choose_kernel
-from hpcfl.stacking.layers import LAYERS, Conv2d, Layer, Linear
+from hpcfl.stacking.fusion import Step, fuse
+from hpcfl.stacking.layers import LAYERS, Layer, Linear
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.tracing import trace, works_in_place
 
 _BATCH_SIZES = (2, 3)
 _SHAPE_QUERIES = ("size", "dim", getattr)
 _ARITHMETIC = (operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv)
-
-
-@dataclass
-class _Step:
-    node: fx.Node
-    function: Callable[..., Tensor]
-    args: Any
-    kwargs: Any
-    is_head: bool = False
-    last_uses: tuple[fx.Node, ...] = ()
-
-    def become_identity(self, source: fx.Node) -> None:
-        self.function, self.args, self.kwargs = lambda x: x, [source], {}
 
 
 class Program:
@@ -51,7 +36,7 @@ class Program:
         self._examples = [self._run_plain(graph, size) for size in _BATCH_SIZES]
         set_mode()
         self._batch_bound: set[fx.Node] = set()
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         for node in graph.nodes:
             try:
                 self._translate(node)
@@ -60,11 +45,8 @@ class Program:
         tensors = [self._examples[0][step.node] for step in self._steps]
         self.activations = sum(tensor[0].numel() for tensor in tensors)
         """How many values one sample gives rise to."""
-        self.stored = self.activations
+        self.stored = self.activations - fuse(self._steps, self._examples[0], self._kind, native)
         """How many of them are written to memory."""
-        self._pool_in_convolutions()
-        if native:
-            self._choose_kernels()
         self._plan()
         del self._examples
 
@@ -150,7 +132,7 @@ class Program:
             raise NotStackable("does not keep one row for each sample")
         elif kind in operations.RESHAPES or kind in operations.IDENTITIES:
             shape, source = value.shape[1:], node.all_input_nodes[0]
-            self._steps.append(_Step(node, lambda x: x.reshape(*x.shape[:2], *shape), [source], {}))
+            self._steps.append(Step(node, lambda x: x.reshape(*x.shape[:2], *shape), [source], {}))
         else:
             self._steps.append(self._operation(node, kind))
 
@@ -164,7 +146,7 @@ class Program:
         if first != second or derived:
             self._batch_bound.add(node)
 
-    def _operation(self, node: fx.Node, kind: Any) -> _Step:
+    def _operation(self, node: fx.Node, kind: Any) -> Step:
         def fill(source: fx.Node) -> Any:
             if source in self._batch_bound:
                 raise NotStackable("depends on the size of the batch")
@@ -182,41 +164,9 @@ class Program:
                 raise NotStackable("takes the batch for one sample")
             is_head = self._network.head_name is not None and function is self._network.head
             layer = LAYERS[kind](function, self._names, self._native)
-            return _Step(node, layer, args, kwargs, is_head)
+            return Step(node, layer, args, kwargs, is_head)
         form = operations.stacked_form(kind, function, list(args), dict(kwargs), ndim, self._native)
-        return _Step(node, *form)
-
-    def _pool_in_convolutions(self) -> None:
-        """A convolution takes over a 2x2 max pool that alone reads it."""
-        functions = {step.node: step.function for step in self._steps}
-        for pool in self._steps:
-            if self._kind(pool.node) in operations.MAX_POOL:
-                source, *arguments = pool.args
-                if (
-                    isinstance(layer := functions.get(source), Conv2d)
-                    and len(source.users) == 1
-                    and pooling.window(*arguments, **pool.kwargs) == pooling.HALVING
-                ):
-                    layer.pooled = True
-                    pool.become_identity(source)
-
-    def _choose_kernels(self) -> None:
-        """A sparse convolution also takes over a ReLU that alone reads its result."""
-        steps, values = {step.node: step for step in self._steps}, self._examples[0]
-        for step in self._steps:
-            if isinstance(layer := step.function, Conv2d):
-                result = next(iter(step.node.users)) if layer.pooled else step.node
-                readers = list(result.users)
-                rectified = len(readers) == 1 and self._kind(readers[0]) in operations.RELU
-                shapes = values[step.args[0]].shape[1:], values[step.node].shape[1:]
-                layer.kernel = choose_kernel(layer.module, *shapes, layer.pooled, rectified)
-                if layer.kernel is not Kernel.SPARSE:
-                    continue
-                self.stored -= layer.pooled * shapes[1].numel()
-                if rectified:
-                    layer.rectified = True
-                    self.stored -= values[result][0].numel()
-                    steps[readers[0]].become_identity(result)
+        return Step(node, *form)
 
     def _plan(self) -> None:
         """Free each value after its last use, and find the weights that one layer alone uses."""

@@ -10,8 +10,10 @@ from fractions import Fraction
 import torch
 import torch.nn.functional as F
 
+from hpcfl.engine.optimizer import Optimizer
 from hpcfl.native import elementwise, matrices
 from hpcfl.native.convolution import SparseConvolution
+from hpcfl.native.planes import Moments, ScaledPool
 from hpcfl.native.wide import WideConvolution
 from hpcfl.stacking.kernels.products import NativeMatrices, multiply
 
@@ -198,22 +200,62 @@ def linear(seed, dtype):
     return found
 
 
+def planes(seed, dtype):
+    draws = Draws(seed, dtype, whole=dtype == torch.float32 or None)
+    pooled, rectified = draws.random() < 0.7, draws.random() < 0.6
+    x = draws.tensor(
+        *(draws.size(3, 5) for _ in range(3)), *(draws.size(9, 40) + 1 for _ in range(2))
+    )
+    scale, shift = draws.tensor(*x.shape[:3]), draws.tensor(*x.shape[:3])
+
+    def theirs(x, scale, shift):
+        y = x * scale[..., None, None] + shift[..., None, None]
+        y = y.relu() if rectified else y
+        return F.max_pool2d(y.flatten(0, 1), 2).unflatten(0, y.shape[:2]) if pooled else y
+
+    def ours(x, scale, shift):
+        return multiply(ScaledPool(x, pooled, rectified), x, scale, shift)
+
+    spoilt = ("x", "w", "dy", "slopes") if seed % 3 == 0 else ()
+    return compare(draws, ours, theirs, x, scale, shift, spoilt)[0]
+
+
+def moments(seed, dtype):
+    draws = Draws(seed, dtype, whole=False)
+    x = 3 + draws.tensor(
+        *(draws.size(3, 5) for _ in range(3)), *(draws.size(9, 40) + 1 for _ in range(2))
+    )
+
+    def with_factors(moments, w):
+        return torch.stack(moments) * w
+
+    found, _ = compare(
+        draws,
+        lambda x, w, _: with_factors(Moments.apply(x), w),
+        lambda x, w, _: with_factors(torch.var_mean(x, (3, 4), correction=0)[::-1], w),
+        x.to(dtype).double(),
+        draws.tensor(2, *x.shape[:3]),
+        None,
+    )
+    return found
+
+
 def pixels(seed, dtype):
     draws = Draws(seed, dtype)
     shape = [draws.size(4, 40) for _ in range(4)]
     stored = torch.randint(256, shape, generator=draws.generator, dtype=torch.uint8)
-    moments = [
+    statistics = [
         torch.rand(draws.choice([1, shape[1]]), 1, 1, generator=draws.generator, dtype=dtype) + 0.1
         for _ in range(seed % 2 * 2)
     ]
-    found, expected = elementwise.convert_pixels(stored, dtype, moments), stored.to(dtype) / 255
-    assert torch.equal(found, (expected - moments[0]) / moments[1] if moments else expected)
+    found, expected = elementwise.convert_pixels(stored, dtype, statistics), stored.to(dtype) / 255
+    assert torch.equal(
+        found, (expected - statistics[0]) / statistics[1] if statistics else expected
+    )
     return {"x": found}
 
 
 def optimiser(seed, dtype):
-    from hpcfl.engine.optimizer import Optimizer
-
     draws = Draws(seed, dtype, whole=False)
     start = draws.tensor(draws.randint(1, 3), draws.size(50, 30_000))
     kind, momentum = [("sgd", 0.0), ("sgd", 0.9), ("adam", 0.0)][seed % 3]
@@ -270,6 +312,8 @@ CASES = {
     sparse_convolution: 120,
     wide_convolution: 40,
     linear: 40,
+    planes: 40,
+    moments: 10,
     pixels: 10,
     optimiser: 12,
     fixed_point: 20,

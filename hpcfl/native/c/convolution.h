@@ -1,15 +1,10 @@
-/* A stack's convolution with stride 1, then perhaps a 2x2 max pool and a ReLU.
- *
- * The forward pass notes a *pick* for each output: the corner of the pool's window that won, or
- * DEAD where the ReLU gave zero. With the picks fixed, all that is left is a sparse product.
- */
+/* A stack's convolution with stride 1, then perhaps a 2x2 max pool and a ReLU. */
 #pragma once
 
+#include "pool.h"
 #include "work.h"
 
-enum { DEAD = 4 };
-
-/* The fields are those of `Convolution` in convolution.py. Each pass uses some of the pointers. */
+/* The fields are those of `_Convolution` in convolution.py. Each pass uses some of the pointers. */
 typedef struct {
     long threads, clients, samples, channels, height, width;
     long filters, kernel_height, kernel_width, top, left; /* The last two are the padding. */

@@ -71,22 +71,10 @@ INLINE void finish_as(const Convolution *c, const Sizes *s, Sums sums, long firs
         for (long i = 0; i < sums.rows; i++, place += sums.columns) {
             for (long j = 0; j < sums.columns; j += LANES) {
                 const real *from = sums.values + f * sums.filter + i * sums.row + j;
-                vector best = AT(from) + bias;
-                wholes pick = {0};
-                /* As in torch, the first of equals wins, and NaN beats everything. */
-                UNROLL for (int corner = 1; corner < corners; corner++) {
-                    vector other = AT(from + corner * sums.corner) + bias;
-                    wholes wins = (other > best) | (other != other);
-                    best = (vector)choose(wins, (wholes)other, (wholes)best);
-                    pick = choose(wins, (wholes){0} + corner, pick);
-                }
-                if (rectified) {
-                    wholes dead = best <= 0;
-                    best = only(~dead, best);
-                    pick |= dead & DEAD;
-                }
+                vector values[4];
+                UNROLL for (int k = 0; k < corners; k++) values[k] = AT(from + k * sums.corner) + bias;
                 /* Lanes past the end of a row are overwritten by the rows that follow. */
-                *(wholes *)(picks + place + j) = pick;
+                vector best = best_of(values, corners, rectified, picks + place + j);
                 if (place + j + LANES <= outputs) {
                     AT(y + place + j) = best;
                 } else {

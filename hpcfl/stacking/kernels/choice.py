@@ -19,7 +19,12 @@ class Kernel(enum.Enum):
 
 
 def choose_kernel(
-    conv: nn.Conv2d, image: torch.Size, output: torch.Size, pooled: bool, rectified: bool
+    conv: nn.Conv2d,
+    image: torch.Size,
+    output: torch.Size,
+    pooled: bool,
+    rectified: bool,
+    normalised: bool,
 ) -> Kernel:
     """`image` and `output` are one sample's, before any pool."""
     channels, filters, pixels = conv.in_channels, conv.out_channels, output[1:].numel()
@@ -31,7 +36,7 @@ def choose_kernel(
     if conv.kernel_size == (1, 1) or pixels < 16:
         most_channels = 16
     else:
-        most_channels = 256 if pooled else 64 if rectified else 16
+        most_channels = 256 if pooled else 64 if rectified else 32 if normalised else 16
     if fits and channels <= most_channels:
         return Kernel.SPARSE
     return Kernel.WIDE if channels > 16 and pixels <= 64 else Kernel.TORCH

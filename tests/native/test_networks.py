@@ -1,0 +1,119 @@
+"""Random convolutional networks train on the native kernels as they do in a plain loop."""
+
+import random
+
+import numpy as np
+import pytest
+import small
+import torch
+import torch.nn.functional as F
+from cluster.scenes import need
+from methods.trials import agree
+from torch import nn
+
+from hpcfl.data.inputs import Inputs
+from hpcfl.data.options import InputOptions
+from hpcfl.native import library
+from hpcfl.stacking.kernels.inference import NativeInference
+
+SHAPE = (2, 13, 12)
+
+
+@pytest.fixture(autouse=True)
+def called(monkeypatch):
+    """The names of the kernels that have run."""
+    need("kernels", not library.obstacle(), f"no native kernels: {library.obstacle()}")
+    names, run = set(), library.Job.run
+    monkeypatch.setattr(
+        library.Job, "run", lambda job, k, dtype: (names.add(k), run(job, k, dtype))
+    )
+    return names
+
+
+class Branching(nn.Module):
+    """The result of `first` is read twice, so `then` cannot be taken over."""
+
+    def __init__(self, first, then):
+        super().__init__()
+        self.first, self.then = first, then
+
+    def forward(self, x):
+        y = self.first(x)
+        return self.then(y) + y.mean((2, 3), keepdim=True)
+
+
+def network(seed):
+    rng, layers, channels = random.Random(seed), [], SHAPE[0]
+    torch.manual_seed(seed)
+    for _ in range(2):
+        filters, kernel = rng.choice([4, 6, 18, 34]), rng.randint(1, 5)
+        padding = rng.choice([{}, {}, {"padding_mode": "reflect"}, {"stride": 2}]) | {
+            "padding": kernel // 2
+        }
+        norms = [
+            nn.BatchNorm2d(filters, momentum=rng.choice([0.1, None]), affine=rng.random() < 0.7),
+            nn.GroupNorm(2, filters, affine=rng.random() < 0.7),
+            None,
+        ]
+        # A bias before BatchNorm has no gradient but for rounding errors.
+        norm, pool = rng.choice(norms), nn.MaxPool2d(2) if "stride" not in padding else None
+        conv = nn.Conv2d(channels, filters, kernel, bias=norm is not norms[0], **padding)
+        ends = rng.choice(
+            [[nn.ReLU(), pool], [pool, nn.ReLU()], [nn.ReLU()], [pool], [nn.Tanh(), pool]]
+        )
+        block = [
+            layer for layer in (conv.requires_grad_(rng.random() < 0.85), norm, *ends) if layer
+        ]
+        if rng.random() < 0.25:
+            cut = rng.randint(1, len(block))
+            block = [Branching(nn.Sequential(*block[:cut]), nn.Sequential(*block[cut:]))]
+        layers, channels = layers + block, filters
+    features = nn.Sequential(*layers, nn.Flatten()).eval()
+    head = nn.Linear(features(torch.zeros(1, *SHAPE)).shape[1], 3)
+    return nn.Sequential(features, head).double().train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["fedavg", {"name": "fedgtst", "xi": 0.001}], ids=str)
+def test_a_random_network_is_stacked_and_equals_the_plain_loop(algorithm, called, tmp_path, capsys):
+    data = small.blobs(sizes=(9, 6, 5), shape=SHAPE, test=3)
+    data["x_train"] = data["x_train"].astype(float)
+    options = {"data": data, "rounds": 2, "client": {"lr": 0.002}, "engine": {"kernels": "native"}}
+    if algorithm != "fedavg":
+        options["algorithm"] = algorithm
+    for seed in range(algorithm == "fedavg", 28, 2):
+        agree(tmp_path / str(seed), model=lambda *_, seed=seed: network(seed), **options)
+        assert "one at a time" not in capsys.readouterr().out, network(seed)
+    assert {"convolve", "convolve_wide", "plane_moments", "scale_planes"} <= called
+    assert algorithm == "fedavg" or {"convolve_at_picks", "scale_at_picks"} <= called
+
+
+def test_a_module_gives_the_same_outputs_with_the_kernels_for_inference(called):
+    x = torch.randn(3, *SHAPE, generator=torch.Generator().manual_seed(0)).double()
+    x[0, 0, 5, 5] = torch.nan
+    for seed in range(20):
+        with torch.no_grad():
+            module = network(seed).eval()
+            expected = module(x), F.max_pool2d(x, 2), F.max_pool2d(x, 2, ceil_mode=True)
+            with NativeInference():
+                found = module(x), F.max_pool2d(x, 2), F.max_pool2d(x, 2, ceil_mode=True)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-12, equal_nan=True)
+    assert called == {"convolve"}
+
+
+def test_a_module_that_takes_gradients_in_inference_still_gets_them(called):
+    x, w = torch.ones(1, 1, 3, 3, requires_grad=True), torch.full((1, 1, 3, 3), 2.0)
+    with torch.no_grad(), NativeInference(), torch.enable_grad():
+        F.conv2d(x, w).sum().backward()
+    assert torch.equal(x.grad, w) and not called
+
+
+@pytest.mark.parametrize("size", [(8, 8), (12, 12), (5, 5), (9, 7)])
+def test_stored_pixels_become_the_same_inputs(size):
+    stored = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (4, 3, 8, 8), np.uint8))
+    inputs = Inputs(InputOptions(mean=[0.1, 0.2, 0.3], std=0.5), (3, *size), True)
+    scaled = F.interpolate(stored.double() / 255, size, mode="bilinear", antialias=min(size) < 8)
+    expected = (scaled - torch.tensor([0.1, 0.2, 0.3], dtype=torch.float64)[:, None, None]) / 0.5
+    torch.testing.assert_close(
+        inputs(stored, torch.float64, native=True), expected, rtol=0, atol=1e-13
+    )
