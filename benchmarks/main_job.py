@@ -5,9 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
-from statistics import median
 
 import hpcfl
 from hpcfl.cluster.launch import mpiexec
@@ -23,23 +21,18 @@ def seconds_of(command: list[str], home: str) -> float:
     return time.perf_counter() - began
 
 
-def time_main_job(data: Path | None, kernels: list[str], repeats: int, more: list[str]) -> None:
+def time_main_job(data: Path | None, kernels: list[str], more: list[str]) -> None:
     """`more` holds overrides. The stores are built once, and timed by themselves."""
     if not (data and (data / "mnist").is_dir() and (data / "mnist-m").is_dir()):
         print("\nThe main job is skipped: --data or HPCFL_TEST_DATA must hold mnist and mnist-m.")
         return
     job = ["mnist-to-mnistm", f"source.root={data}/mnist", f"target.root={data}/mnist-m", *more]
-    seconds, accuracy = defaultdict(list), {}
+    print("\n| The main job | Seconds from start to exit | Target accuracy |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as home:
         building = seconds_of([*PROGRAM, "data", "prepare", *job], home)
-        for repeat in range(repeats):
-            for name in kernels:
-                out = f"{home}/{name}-{repeat}"
-                run = [*PROGRAM, "run", *job, f"engine.kernels={name}", "--out", out]
-                seconds[name].append(seconds_of([mpiexec(), "-n", "2", *run], home))
-                accuracy[name] = hpcfl.load(out).result["target_accuracy"]
-    print("\n| The main job | Seconds from start to exit | Target accuracy |\n|---|---|---|")
-    print(f"| Building its stores, once | {building:.1f} | |")
-    for name, trials in seconds.items():
-        figure = f"{median(trials):.1f} ({min(trials):.1f}-{max(trials):.1f})"
-        print(f"| hpcfl 2, {name} kernels | {figure} | {accuracy[name]:.1%} |")
+        print(f"| Building its stores, once | {building:.0f} | |", flush=True)
+        for name in kernels:
+            run = [*PROGRAM, "run", *job, f"engine.kernels={name}", "--out", f"{home}/{name}"]
+            seconds = seconds_of([mpiexec(), "-n", "2", *run], home)
+            accuracy = hpcfl.load(f"{home}/{name}").result["target_accuracy"]
+            print(f"| hpcfl 2, {name} kernels | {seconds:.0f} | {accuracy:.1%} |", flush=True)

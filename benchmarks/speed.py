@@ -161,7 +161,7 @@ def main() -> None:
         print("|---|---|---|---|---|", *rows, sep="\n")
     if "main" in options.workloads:
         kernels = ["torch"] if obstacle else ["native", "torch"]
-        time_main_job(options.data, kernels, options.repeats, options.main)
+        time_main_job(options.data, kernels, options.main)
 
 
 if __name__ == "__main__":

@@ -53,13 +53,14 @@ def each_chunk(
     feed: Feed, numbered: Chunks, network: Network, work: Callable[[Samples], T]
 ) -> list[tuple[int, T]]:
     network.module.eval()
+    native = feed.hardware.native and NativeInference.suits(network.module)
     # Results wait in one buffer. Left where they are made, among a chunk's large temporaries,
     # each would keep the allocator from using the memory of those again.
     results = io.BytesIO()
     for number, rows in numbered:
         samples = feed.samples(rows)
         samples["x"] = row_major(samples["x"])
-        kernels = NativeInference() if feed.hardware.native else contextlib.nullcontext()
+        kernels = NativeInference() if native else contextlib.nullcontext()
         with seeded(number, samples["x"].device), kernels:  # Some modules draw in eval mode too.
             pickle.dump(work(samples), results, pickle.HIGHEST_PROTOCOL)
     results.seek(0)

@@ -155,7 +155,7 @@ class EngineOptions(Options):
         Literal["auto", "native", "torch"], _OF_THE_MACHINE | Role.FREE_IN_FINETUNING
     ] = "auto"
     """`native` is hpcfl's own C, for a CPU in `float32` or `float64`. `auto` takes it if every
-    rank can load it. It changes the low bits."""
+    rank can load it. It changes the low bits, and dropout's masks."""
     cuda_graphs: bool = False
     """Replay local steps as CUDA graphs, which pays with many steps a round. It needs a built-in
     algorithm, criterion and task."""

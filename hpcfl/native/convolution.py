@@ -8,7 +8,7 @@ nothing, where torch's dense kernels make NaN of it.
 import torch
 from torch import Tensor
 
-from hpcfl.native.library import Job, address, client_rows, fields, require
+from hpcfl.native.library import Job, address, checked, client_rows, fields
 
 DEAD = 4
 
@@ -16,7 +16,7 @@ DEAD = 4
 class _Convolution(Job):
     _fields_ = fields(
         "clients samples channels height width filters kernel_height kernel_width top left "
-        "pooled rectified *present *x x_client x_sample x_channel *w w_client *bias bias_client "
+        "pooled rectified *x x_client x_sample x_channel *w w_client *bias bias_client "
         "*y *picks"
     )
 
@@ -28,19 +28,10 @@ def can_count(image: torch.Size, filters: int, padding: tuple[int, int]) -> bool
 
 
 class SparseConvolution:
-    """One call of one layer. Its first forward pass makes the picks, which all later ones keep.
-
-    `present` is [clients, samples], and False for padding, whose outputs are zero.
-    """
+    """One call of one layer. Its first forward pass makes the picks, which all later ones keep."""
 
     def __init__(
-        self,
-        x: Tensor,
-        w: Tensor,
-        padding: tuple[int, int],
-        pooled: bool,
-        rectified: bool,
-        present: Tensor | None = None,
+        self, x: Tensor, w: Tensor, padding: tuple[int, int], pooled: bool, rectified: bool
     ) -> None:
         self._x, self._w, self._dtype = x.shape, w.shape, x.dtype
         sides = zip(x.shape[3:], padding, w.shape[3:], strict=True)
@@ -50,7 +41,6 @@ class SparseConvolution:
         self._y = torch.Size((*x.shape[:2], w.shape[1], rows, columns))
         if (len(w), w.shape[2]) != (len(x), x.shape[2]) or min(*self._y, *self._w, *self._x) < 1:
             raise ValueError(f"filters of shape {w.shape} do not fit images of shape {x.shape}")
-        self._present = None if present is None else present.bool().expand(x.shape[:2]).contiguous()
         self._sizes = (*x.shape, w.shape[1], *w.shape[3:], *padding, pooled, rectified)
         self._pooled, self._selects = pooled, pooled or rectified
         self._picks: Tensor | None = None
@@ -90,11 +80,12 @@ class SparseConvolution:
         rectified: bool = True,
     ) -> None:
         """What the kernel writes has the right layout already, so only what it reads is copied."""
-        require(self._dtype, (x, self._x), (w, self._w), (bias, self._w[:2]), (y, self._y))
+        shapes = (x, self._x), (w, self._w), (bias, self._w[:2]), (y, self._y)
+        x, w, bias, y = checked(self._dtype, *shapes)
         x = x if x.stride()[3:] == (self._x[4], 1) else x.contiguous()
         w, y = client_rows(w.permute(0, 1, 3, 4, 2)), y.contiguous()
         bias = None if bias is None else client_rows(bias)
-        job = _Convolution(0, *self._sizes, address(self._present), address(x), *x.stride()[:3])
+        job = _Convolution(0, *self._sizes, address(x), *x.stride()[:3])
         job.w, job.w_client, job.y, job.picks = address(w), w.stride(0), address(y), address(picks)
         if bias is not None:
             job.bias, job.bias_client = address(bias), bias.stride(0)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpcfl.native.library import DTYPES, Job, address, fields
+from hpcfl.native.library import DTYPES, Job, address, checked, fields, is_in_memory
 
 
 class _Pixels(Job):
@@ -57,7 +57,9 @@ def lie_alike(first: Tensor, *others: Tensor) -> bool:
     """Whether each fills a block of memory without gaps, all in the same order."""
     order = sorted(range(first.ndim), key=first.stride, reverse=True)
     return all(
-        (t.shape, t.dtype) == (first.shape, first.dtype) and t.permute(order).is_contiguous()
+        (t.shape, t.dtype, t.layout) == (first.shape, first.dtype, torch.strided)
+        and is_in_memory(t)
+        and t.permute(order).is_contiguous()
         for t in (first, *others)
     )
 
@@ -86,7 +88,7 @@ def add_fixed_point(
     words: Sequence[Tensor], term: Tensor, scale: float, lower_scale: float
 ) -> None:
     """Add `scale * term`, rounded, to the first int64 word, and what is left to any second one."""
-    term = term.contiguous()
+    term = checked(term.dtype, (term, term.shape))[0].contiguous()
     if not all(w.is_contiguous() and (w.shape, w.dtype) == (term.shape, torch.long) for w in words):
         raise ValueError("the words must be contiguous int64 tensors of the term's shape")
     job = _FixedPoint(0, term.numel(), *map(address, (term, *words)))

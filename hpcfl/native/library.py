@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import platform
+from typing import Any
 
 import torch
 
@@ -65,8 +66,8 @@ def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def require(dtype: torch.dtype, *shapes: tuple[torch.Tensor | None, tuple[int, ...]]) -> None:
-    """The C trusts the sizes that it is given, so every tensor is checked first."""
+def checked(dtype: torch.dtype, *shapes: tuple[torch.Tensor | None, tuple[int, ...]]) -> list[Any]:
+    """The tensors, with their values in memory. The C trusts the sizes that it is given."""
     for tensor, shape in shapes:
         if tensor is not None and not (
             tensor.shape == shape and tensor.dtype == dtype and tensor.is_cpu
@@ -75,6 +76,12 @@ def require(dtype: torch.dtype, *shapes: tuple[torch.Tensor | None, tuple[int, .
                 f"expected {dtype} {tuple(shape)} on the CPU, but got {tensor.dtype} "
                 f"{tuple(tensor.shape)} on {tensor.device}"
             )
+    return [t if t is None or is_in_memory(t) else t.clone() for t, _ in shapes]
+
+
+def is_in_memory(tensor: torch.Tensor) -> bool:
+    """Autograd may only mark a tensor as zero, or as negated."""
+    return not (tensor._is_zerotensor() or tensor.is_neg())
 
 
 def client_rows(tensor: torch.Tensor) -> torch.Tensor:

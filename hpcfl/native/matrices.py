@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hpcfl.native.library import Job, address, fields, require
+from hpcfl.native.library import Job, address, checked, fields
 
 _MOST_ROWS = 128
 
@@ -40,7 +40,7 @@ def add_product(
     """As `out.baddbmm_`, which autograd does not see. The rows of `out` must be contiguous."""
     (clients, rows, columns), depth = out.shape, a.shape[2]
     shapes = (a, (clients, rows, depth)), (b, (clients, depth, columns)), (bias, (clients, columns))
-    require(out.dtype, *shapes)
+    a, b, bias = checked(out.dtype, *shapes)
     if not depth or (columns > 1 and out.stride(2) != 1):
         raise ValueError("the product needs some depth, and contiguous rows to write to")
     if 1 not in b.stride()[1:]:

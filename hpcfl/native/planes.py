@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcfl.native.library import Job, address, fields, require
+from hpcfl.native.library import Job, address, checked, fields
 
 
 class _Planes(Job):
@@ -20,8 +20,8 @@ class Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        planes, mean, variance = x.contiguous(), x.new_empty(x.shape[:3]), x.new_empty(x.shape[:3])
-        require(x.dtype, (planes, x.shape))
+        planes = checked(x.dtype, (x, x.shape))[0].contiguous()
+        mean, variance = x.new_empty(x.shape[:3]), x.new_empty(x.shape[:3])
         job = _Planes(0, mean.numel(), *x.shape[3:], 1, 0, *map(address, (planes, variance, mean)))
         job.run("plane_moments", x.dtype)
         ctx.save_for_backward(x, mean)
@@ -66,6 +66,7 @@ class ScaledPool:
         return of_scale, of_shift
 
     def _run(self, kernel: str, x: Tensor, scale: Tensor, shift: Tensor | None, y: Tensor) -> None:
-        require(self._dtype, (x, self._x), (scale, self._x[:3]), (shift, self._x[:3]), (y, self._y))
-        tensors = [t if t is None else t.contiguous() for t in (x, scale, shift, y, self._picks)]
+        shapes = (x, self._x), (scale, self._x[:3]), (shift, self._x[:3]), (y, self._y)
+        given = (*checked(self._dtype, *shapes), self._picks)
+        tensors = [t if t is None else t.contiguous() for t in given]
         _Planes(0, *self._sizes, *map(address, tensors)).run(kernel, self._dtype)

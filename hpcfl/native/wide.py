@@ -7,7 +7,7 @@ for torch's kernels.
 import torch
 from torch import Tensor
 
-from hpcfl.native.library import Job, address, client_rows, fields, require
+from hpcfl.native.library import Job, address, checked, client_rows, fields
 
 Pair = tuple[int, int]
 _IMAGES = "*_ _client _sample _row _column _height _width _channels"
@@ -58,7 +58,7 @@ class WideConvolution:
 
     def _run(self, kernel: str, x: Tensor, w: Tensor, y: Tensor, forward: bool = False) -> None:
         """What the kernel writes has the right layout already, so only what it reads is copied."""
-        require(self._dtype, (x, self._x), (w, self._w), (y, self._y))
+        x, w, y = checked(self._dtype, (x, self._x), (w, self._w), (y, self._y))
         x, y = (t if t.stride(2) == 1 else self._blank(t.shape).copy_(t) for t in (x, y))
         w = client_rows(w.permute(0, 1, 3, 4, 2))
         weights = (address(w), w.stride(0), *self._geometry)

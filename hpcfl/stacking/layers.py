@@ -94,19 +94,19 @@ class Conv2d(Fusing):
         conv, clients = self.module, len(x)
         x, weight, bias = self.operands(x, call)
         if self.kernel is not Kernel.TORCH:
-            return self._natively(x, weight, bias, call.mask)
+            return self._natively(x, weight, bias)
         x, padding = self._padded(merge(x, keep_order=True))
         geometry = Convolution(conv.stride, padding, conv.dilation, conv.groups * clients)
         bias = None if bias is None else bias.flatten()
         return split(convolve(x, weight.flatten(0, 1), bias, geometry, self.pooled), clients)
 
-    def _natively(self, x: Tensor, w: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
+    def _natively(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         conv, padding = self.module, self.module.padding
         if isinstance(padding, str) or conv.padding_mode != "zeros":
             images, padding = self._padded(x.flatten(0, 1))
             x = images.unflatten(0, x.shape[:2])
         if self.kernel is Kernel.SPARSE:
-            product = SparseConvolution(x, w, padding, self.pooled, self.rectified, mask)
+            product = SparseConvolution(x, w, padding, self.pooled, self.rectified)
             return multiply(product, x, w, bias)
         y = multiply(WideConvolution(x, w, conv.stride, padding, conv.dilation), x, w, bias)
         return split(max_pool2d(merge(y), 2), len(x)) if self.pooled else y

@@ -130,17 +130,16 @@ def sparse_convolution(seed, dtype):
     padding = draws.choice([(0, 0), (1, 1), (2, 2), (draws.randint(0, 4), draws.randint(0, 4))])
     x, w, bias = images_and_filters(draws, draws.size(10, 40), padding, least_output=1 + pooled)
     spoilt = ("x", "w", "dy", "slopes") if seed % 3 == 0 else ()
-    present = None
-    if not spoilt and draws.random() < 0.3:
-        present = draws.tensor(*x.shape[:2]) > -1
+    if draws.random() < 0.3:  # As padding does, and but for the last value.
+        x[:] = x[:1, :1].clone()
+        x[0, -1, -1, -1, -1] = 2
 
     def after(y):
         y = y.relu() if rectified else y
-        y = F.max_pool2d(y.flatten(0, 1), 2).unflatten(0, y.shape[:2]) if pooled else y
-        return y if present is None else y * present[:, :, None, None, None]
+        return F.max_pool2d(y.flatten(0, 1), 2).unflatten(0, y.shape[:2]) if pooled else y
 
     def ours(x, w, bias):
-        product = SparseConvolution(x, w, padding, pooled, rectified, present)
+        product = SparseConvolution(x, w, padding, pooled, rectified)
         y = multiply(product, x, w, bias)
         draws.require_close(product.forward(x, w, bias), y.detach().double(), "at the picks")
         return y

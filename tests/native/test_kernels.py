@@ -54,3 +54,9 @@ def test_tensors_that_do_not_fit_never_reach_the_c():
             SparseConvolution(x, w, (0, 0), True, True).forward(wrong, w, None)
     with pytest.raises(ValueError, match=r"expected torch\.float32"):
         matrices.product(torch.ones(2, 3, 4), torch.ones(2, 5, 6))
+
+
+def test_tensors_that_are_only_marked_as_zero_or_negated_are_read_rightly():
+    ones = torch.ones(1, 2, 2)
+    assert matrices.product(torch._efficientzerotensor(1, 2, 2), ones).eq(0).all()
+    assert matrices.product(torch._neg_view(ones), ones).eq(-2).all()

@@ -117,3 +117,48 @@ def test_stored_pixels_become_the_same_inputs(size):
     torch.testing.assert_close(
         inputs(stored, torch.float64, native=True), expected, rtol=0, atol=1e-13
     )
+
+
+class UnitFeatures(nn.Module):
+    """Features of zero would make NaN, which no mask removes from the gradient."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(shape[0], 4, 3), nn.LazyLinear(classes)
+
+    def forward(self, x):
+        features = F.max_pool2d(self.conv(x).relu(), 2).flatten(1)
+        return self.head(features / features.square().sum(1, keepdim=True).pow(0.5))
+
+
+class ChannelsLast(UnitFeatures):
+    def forward(self, x):
+        pixels = self.conv(x.contiguous(memory_format=torch.channels_last)).permute(0, 2, 3, 1)
+        return self.head(pixels.view(len(x), -1))
+
+
+class Attending(UnitFeatures):
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1)
+
+    def forward(self, x):
+        tokens = self.conv(x).flatten(2).mT[:, :6]
+        unused = (torch.arange(6) > 3).expand(len(x), 6)
+        return self.head(self.encoder(tokens, src_key_padding_mask=unused).mean(1))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("model", [UnitFeatures, ChannelsLast, Attending])
+def test_the_kernels_change_only_the_low_bits_of_weights_and_scores(model, tmp_path, capsys):
+    def run(kernels):
+        engine = {"precision": "float64", "kernels": kernels, "threads": 1, "device": "cpu"}
+        source = small.blobs(sizes=(3, 9, 6), shape=SHAPE, test=4)
+        done = small.run(tmp_path / kernels, source=source, model=model, engine=engine, rounds=1)
+        return done, "one at a time" in capsys.readouterr().out
+
+    (ours, unstacked), (theirs, also_unstacked) = run("native"), run("torch")
+    assert unstacked == also_unstacked == (model is not UnitFeatures)
+    assert small.distance(ours.weights(), theirs.weights()) < 1e-12
+    assert ours.result["source_loss"] == pytest.approx(theirs.result["source_loss"], abs=1e-12)

@@ -9,8 +9,7 @@ typedef struct {
     long threads, clients, samples, channels, height, width;
     long filters, kernel_height, kernel_width, top, left; /* The last two are the padding. */
     long pooled, rectified;
-    const uint8_t *present; /* [clients, samples]: 0 for a sample that is padding. May be NULL. */
-    real *x;                /* [clients, samples, channels, height, width] */
+    real *x;                            /* [clients, samples, channels, height, width] */
     long x_client, x_sample, x_channel; /* Steps in memory. Each channel is contiguous. */
     real *w;                            /* [clients, filters, kernel rows, columns, channels] */
     long w_client;
@@ -40,8 +39,6 @@ INLINE Sizes sizes_of(const Convolution *c) {
     s.taps = c->kernel_height * c->kernel_width * c->channels;
     return s;
 }
-
-INLINE int is_padding(const Convolution *c, long image) { return c->present && !c->present[image]; }
 
 /* `image` counts through all clients' samples. */
 INLINE real *x_of(const Convolution *c, long image) {

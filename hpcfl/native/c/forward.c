@@ -101,10 +101,16 @@ static void keep_picks(const Convolution *c, long outputs, long image, const who
     for (long i = 0; i < outputs; i++) to[i] = (uint8_t)picks[i];
 }
 
-static int skip_padding(const Convolution *c, const Sizes *s, long image) {
-    if (!is_padding(c, image)) return 0;
-    memset(c->y + image * s->outputs, 0, s->outputs * sizeof(real));
-    if (c->picks) memset(c->picks + image * s->outputs, DEAD, s->outputs);
+/* A short batch is padded with one sample again and again. If this image equals the one before it,
+ * which must be done, so do its results. */
+static int repeat_results(const Convolution *c, const Sizes *s, long image) {
+    if (image % c->samples == 0) return 0;
+    const real *x = x_of(c, image);
+    for (long k = 0; k < c->channels; k++, x += c->x_channel)
+        if (memcmp(x, x - c->x_sample, c->height * c->width * sizeof(real))) return 0;
+    long place = image * s->outputs;
+    memcpy(c->y + place, c->y + place - s->outputs, s->outputs * sizeof(real));
+    if (c->picks) memcpy(c->picks + place, c->picks + place - s->outputs, s->outputs);
     return 1;
 }
 
@@ -129,7 +135,7 @@ static void over_filters(const void *job, long first, long last, Scratch *scratc
     long tiles = pieces(places, TILE_NUMBERS), smaller = places / tiles, larger = places % tiles;
 
     for (long image = first; image < last; image++) {
-        if (skip_padding(c, &s, image)) continue;
+        if (image > first && repeat_results(c, &s, image)) continue;
         if (client != image / c->samples) {
             client = image / c->samples;
             for (long f = 0; f < c->filters; f += TILE_WIDTH)
@@ -197,7 +203,7 @@ static void over_pixels(const void *job, long first, long last, Scratch *scratch
                               i / s.side * width + j / s.side;
 
     for (long image = first; image < last; image++) {
-        if (skip_padding(c, &s, image)) continue;
+        if (image > first && repeat_results(c, &s, image)) continue;
         const real *w = c->w + image / c->samples * c->w_client;
         pad_image(c, &s, image, padded);
         Fetch fetch = fetch_after(c, image, corners * pieces(span, TILE_VECTORS));

@@ -90,7 +90,7 @@ static void to_images(const void *job, long first, long last, Scratch *scratch) 
         if (client != n / c->samples) pack_filters(c, &s, &p, client = n / c->samples, filter, filters);
         memset(image, 0, p.blocks * p.block * sizeof(real));
         const uint8_t *picks = c->picks ? c->picks + n * s.outputs : no_picks;
-        for (long f = 0; f < c->filters && !is_padding(c, n); f += GROUP) {
+        for (long f = 0; f < c->filters; f += GROUP) {
             spread.dy = c->y + n * s.outputs + f * s.pixels;
             find_picked(&s, least(GROUP, c->filters - f), picks + f * s.pixels, spread.dy, live, bytes, picked);
             for (long b = 0; b < p.blocks; b++) {

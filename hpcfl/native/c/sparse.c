@@ -171,9 +171,9 @@ static void to_filters(const void *job, long first_item, long last_item, Scratch
         memset(sums, 0, size * sizeof(vector));
         memset(totals, 0, c->filters * sizeof(real));
         for (long n = client * c->samples; n < (client + 1) * c->samples; n++) {
-            if (is_padding(c, n)) continue;
             real *dy = c->y + n * s.outputs;
             list_active(c, &s, &p, n, first, last, dy, a);
+            if (!a.ends[last]) continue; /* As for a sample that is padding. */
             pad_image(c, &s, n, padded);
             interleave(c, &s, &p, padded, image);
             Visit visit = {&a, first, last, .image = image, .y = dy, .filters = sums, .totals = totals};
@@ -211,7 +211,6 @@ static void to_outputs(const void *job, long first, long last, Scratch *scratch)
 
     for (long n = first, client = -1; n < last; n++) {
         real *y = memset(c->y + n * s.outputs, 0, s.outputs * sizeof(real));
-        if (is_padding(c, n)) continue;
         if (client != n / c->samples) pack_filters(c, &s, &p, client = n / c->samples, filter, filters);
         list_active(c, &s, &p, n, 0, c->filters, NULL, a);
         pad_image(c, &s, n, padded);

@@ -1,6 +1,6 @@
 """Quicker convolutions and pools for a module that runs as it is, without gradients.
 
-Single calls are replaced, and nothing is traced, so this suits any module.
+Single calls are replaced, and nothing is traced, so the module need not be one that stacks.
 """
 
 from typing import Any
@@ -17,6 +17,18 @@ from hpcfl.stacking.kernels.pooling import HALVING, window
 
 
 class NativeInference(TorchFunctionMode):
+    @staticmethod
+    def suits(module: nn.Module) -> bool:
+        """Under any such mode, attention leaves its fast path, which treats padding in another
+        way, and a compiled module is compiled again."""
+        layers = list(module.modules())
+        return any(isinstance(layer, nn.Conv2d) for layer in layers) and not any(
+            isinstance(layer, nn.MultiheadAttention)
+            or hasattr(layer, "_orig_mod")
+            or layer._compiled_call_impl
+            for layer in layers
+        )
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -29,7 +41,7 @@ class NativeInference(TorchFunctionMode):
 
 
 def _is_plain(x: Any) -> bool:
-    """Ordinary images, or filters, whose memory the C can read."""
+    """Ordinary images or filters. Row-major, since a result takes its input's layout."""
     return (
         type(x) in (Tensor, nn.Parameter)
         and x.is_cpu
@@ -37,6 +49,7 @@ def _is_plain(x: Any) -> bool:
         and x.dtype in DTYPES
         and x.ndim == 4
         and x.numel() > 0
+        and x.stride() == (*(x.shape[axis:].numel() for axis in (1, 2, 3)), 1)
         and not torch._C._are_functorch_transforms_active()
         and not torch.is_autocast_enabled("cpu")
     )
@@ -73,7 +86,7 @@ def _convolve(
 def _pool(x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """On images that are not channels-last, torch's kernel takes one number at a time."""
     rows, columns = (side // 2 * 2 for side in x.shape[2:])
-    if window(*args, **kwargs) != HALVING or not (rows and columns and x.is_contiguous()):
+    if window(*args, **kwargs) != HALVING or not (rows and columns):
         return None
     x = torch.maximum(x[:, :, 0:rows:2], x[:, :, 1:rows:2])
     return torch.maximum(x[..., 0:columns:2], x[..., 1:columns:2])
