@@ -5,6 +5,8 @@ import functools
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 STOPPED = "stopped by a signal; the same command resumes from the last checkpoint"
@@ -74,6 +76,16 @@ def is_out_of_memory(error: BaseException | None) -> bool:
             return True
         error = error.__context__
     return False
+
+
+@contextmanager
+def attempt() -> Iterator[None]:
+    """Suppress any error but a failed allocation, since free memory must decide no result."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
 
 
 def locate(error: BaseException) -> str:

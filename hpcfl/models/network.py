@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from hpcfl.data.inputs import Inputs
-from hpcfl.errors import InputError, is_out_of_memory, locate
+from hpcfl.errors import InputError, attempt, is_out_of_memory, locate
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
 from hpcfl.options import suggest
@@ -74,10 +74,10 @@ class Network:
             return True
         modes = {layer: layer.training for layer in head.modules()}
         try:
-            with seeded(0, head.weight.device), torch.enable_grad():
+            # It fails, for example, on features that only the head's own forward can make fit.
+            with attempt(), seeded(0, head.weight.device), torch.enable_grad():
                 trials = itertools.product((True, False), (1e-3, 1.0, 1e3))
                 return all(self._head_acts_plainly(*trial) for trial in trials)
-        except Exception:  # Such as features that only its own forward can make fit.
             return False
         finally:
             for layer, training in modes.items():

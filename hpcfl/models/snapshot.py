@@ -52,8 +52,9 @@ class _OnDisk(Mapping[str, Tensor]):
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
+    """Of a contiguous tensor. One of a single value may have any stride, which `view` keeps."""
     return (
-        tensor.view(-1).view(torch.uint8).numpy().data
+        tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
         if tensor.numel()
         else memoryview(bytearray())
     )

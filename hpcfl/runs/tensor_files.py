@@ -29,7 +29,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
     model = safetensors.torch.save(
         {name: t.new_zeros(1, device="cpu") for name, t in tensors.items()}
     )
-    _write(path, model, tensors, lambda t: t.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+
+    def raw(tensor: Any) -> np.ndarray:
+        # A tensor of one value counts as contiguous with any stride, and `view` keeps that.
+        return tensor.cpu().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+    _write(path, model, tensors, raw)
 
 
 def _write(path: Path, model: bytes, arrays: Mapping[str, Any], raw: Callable[[Any], Any]) -> int:

@@ -3,15 +3,16 @@
 import copy
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import checkpoint
 
-from hpcfl.errors import InputError
+from hpcfl.errors import InputError, attempt
 from hpcfl.models.network import Network, row_major
 from hpcfl.stacking.call import Call
 
@@ -47,6 +48,21 @@ def one_value_rule(network: Network) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _keeping_activations() -> Iterator[None]:
+    """Meanwhile, `torch.utils.checkpoint` keeps activations as any other code does.
+
+    It would recompute them in the backward pass, when the client's weights have left the module.
+    torch has no public switch for this.
+    """
+    names = vars(checkpoint)
+    own, names["_checkpoint_hook"] = names.get("_checkpoint_hook"), nullcontext
+    try:
+        yield
+    finally:
+        names["_checkpoint_hook"] = own
+
+
 class PlainRunner:
     def __init__(self, network: Network, obstacle: str | None) -> None:
         self.obstacle = obstacle
@@ -80,6 +96,7 @@ class PlainRunner:
         with ExitStack() as contexts:
             contexts.enter_context(self.holding(tensors))
             contexts.enter_context(one_value_rule(network))
+            contexts.enter_context(_keeping_activations())
             # The fused attention kernels have no second derivative.
             contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
             if call.low_precision:
@@ -128,14 +145,14 @@ def refuse_drifting_frozen_parameters(network: Network) -> None:
     def checksums_after(samples: int, scale: float) -> dict[str, np.ndarray]:
         x = network.example(samples)[None]
         x = x * scale if x.is_floating_point() else x
-        with suppress(Exception):  # A module may reject such input. Training reports real faults.
+        with attempt():  # A module may reject such input. Training reports real faults.
             PlainRunner(network, None)(x, Call(tensors, updates_buffers=False))
         return {name: _checksums(module.get_parameter(name)) for name in frozen}
 
-    with _restoring_attributes(module):
+    with restoring_attributes(module):
         first, larger = checksums_after(4, 1.0), checksums_after(5, 1e3)
     # Afresh, so that whatever the module sets up from its first batch is set up again.
-    with _restoring_attributes(module):
+    with restoring_attributes(module):
         smaller = checksums_after(3, 1e-3)
     for name, (_, norm) in first.items():
         if not np.allclose([larger[name], smaller[name]], first[name], rtol=1e-6, atol=1e-6 * norm):
@@ -154,7 +171,7 @@ def _checksums(tensor: Tensor) -> np.ndarray:
 
 
 @contextmanager
-def _restoring_attributes(module: nn.Module) -> Iterator[None]:
+def restoring_attributes(module: nn.Module) -> Iterator[None]:
     """Undo what forward notes in attributes other than parameters and buffers."""
     saved = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
     built_in = vars(nn.Module())

@@ -10,6 +10,7 @@ import small
 import torch
 from engine import test_stacking as modules
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import hpcfl
 from hpcfl.models import snapshot
@@ -65,6 +66,18 @@ def test_one_wrong_value_in_a_large_gradient_counts_as_in_a_small_one(
     assert ("the gradient of 2.weight" not in capsys.readouterr().out) == stacks
 
 
+@pytest.mark.parametrize("stacks", [True, False])
+def test_activation_checkpointing_trains_like_the_plain_loop(stacks, all_large, tmp_path, capsys):
+    def middle(x, layers):
+        return checkpoint(layers.block, (x if stacks else x.sin()).flatten(1), use_reentrant=False)
+
+    def make():
+        return modules.Net(middle, block=nn.Sequential(nn.Linear(64, 8), nn.Tanh()))
+
+    modules.trains_like_the_plain_loop(tmp_path, make)
+    assert ("one at a time" not in capsys.readouterr().out) == stacks
+
+
 def test_a_large_embedding_is_named_as_the_obstacle(tmp_path, capsys):
     def build(shape, classes):
         table = nn.Embedding(5000, 16).requires_grad_(False)
@@ -93,6 +106,33 @@ def test_a_failed_allocation_on_the_cpu_is_named_and_never_chooses_the_runner(wh
 
     with pytest.raises(hpcfl.HpcflError, match=r"^out of memory; lower engine\.stack_size"):
         small.run(tmp_path, model=model)
+
+
+@pytest.mark.parametrize("probe", ["frozen", "head"])
+def test_a_failed_allocation_never_decides_a_probe(probe, tmp_path):
+    class Greedy(nn.Linear):
+        def forward(self, x):
+            if isinstance(x, torch.Tensor) and x.abs().max() > 100:  # Only in the probes.
+                torch.empty(1 << 60, dtype=torch.uint8)
+            return super().forward(x)
+
+    def model(shape, classes):
+        return nn.Sequential(nn.Linear(6, 5).requires_grad_(probe == "head"), Greedy(5, classes))
+
+    with pytest.raises(hpcfl.HpcflError, match=r"^out of memory"):
+        small.run(tmp_path, model=model, algorithm="fedsr" if probe == "head" else "fedavg")
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_a_buffer_of_one_value_may_have_any_stride(on_disk, tmp_path, monkeypatch):
+    def model(shape, classes):
+        module = nn.Linear(6, classes)
+        module.register_buffer("corner", torch.arange(6.0).view(2, 3)[1:, 2])
+        return module
+
+    if on_disk:
+        monkeypatch.setattr(snapshot, "LARGE_MODEL", 0)
+    assert small.run(tmp_path, model=model).weights()["corner"].tolist() == [5]
 
 
 @pytest.mark.parametrize("room", [True, False])
