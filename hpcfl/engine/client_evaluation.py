@@ -8,21 +8,25 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from hpcfl.engine import evaluation
 from hpcfl.engine.context import Context
 from hpcfl.engine.exchange.client_states import ClientStates
 from hpcfl.engine.feed import Feed
 from hpcfl.engine.named_tensors import unflatten
-from hpcfl.errors import is_out_of_memory
+from hpcfl.errors import attempt
 from hpcfl.models.network import row_major
 from hpcfl.models.seeding import seeded
-from hpcfl.parts.tasks import Task
-from hpcfl.stacking.plain import PlainRunner
+from hpcfl.parts.tasks import TASKS, Task
+from hpcfl.stacking.plain import PlainRunner, restoring_attributes
 
 _VALUES = 1 << 21
 """About the most numbers that a stack's samples and states give rise to."""
@@ -78,17 +82,17 @@ def _score(context: Context, feed: Feed, clients: np.ndarray, personal: Tensors)
         rows = feed.split.offsets[clients][:, None] + np.arange(start, min(start + step, size))
         samples = feed.samples(rows.ravel())
         samples["x"] = row_major(samples["x"])
+        samples = {name: array.unflatten(0, rows.shape) for name, array in samples.items()}
         with seeded(number, samples["x"].device):  # Some modules draw in eval mode too.
-            output = _outputs(context, samples["x"].unflatten(0, rows.shape), personal)
-            values = evaluation.sample_values(task, output, samples)
+            output = _outputs(context, samples["x"], personal)
+            values = _values(task, output, samples)
         for name, value in values.items():
-            sums = value.double().unflatten(0, rows.shape).sum(1).cpu()
-            totals[name] = totals.get(name, 0) + sums
+            totals[name] = totals.get(name, 0) + value.double().sum(1).cpu()
     return _summaries(task, {name: total / size for name, total in totals.items()})
 
 
 def _outputs(context: Context, x: Tensor, personal: Tensors) -> Tensor:
-    """[clients, samples, ...] -> [clients * samples, ...]. No client sees another's samples."""
+    """[clients, samples, ...] in and out. No client sees another's samples."""
     network = context.network
     if context.runner.obstacle is None and len(x) > 1:
         holder, own = PlainRunner(network, None), network.tensors()
@@ -97,39 +101,53 @@ def _outputs(context: Context, x: Tensor, personal: Tensors) -> Tensor:
             with holder.holding(dict(tensors)):
                 return network.module(x)
 
-        with _unless_refused():
+        # What forward keeps in an attribute under vmap can be neither used nor copied afterwards.
+        with restoring_attributes(network.module), _unless_refused():
             tensors = {name: t for name, t in personal.items() if name in own}
-            return torch.vmap(forward)(x.clone(), tensors).flatten(0, 1)
+            return torch.vmap(forward)(x.clone(), tensors)
     outputs = []
     for number, samples in enumerate(x):
         if personal:
             network.load({name: tensor[number] for name, tensor in personal.items()})
         # Copies: kernels may depend on alignment, and a module may use its output's memory again.
         outputs.append(network.module(samples.clone()).clone())
-    return torch.cat(outputs)
+    return torch.stack(outputs)
+
+
+def _values(task: Task, output: Tensor, samples: Tensors) -> Tensors:
+    """All are [clients, samples, ...]. A user's metric may look at the other samples of a call."""
+    if type(task) not in TASKS.values():
+        return _for_each_client(partial(evaluation.sample_values, task), output, samples)
+    # These do not, and under vmap their loss takes half a second to import sympy.
+    flat = {name: array.flatten(0, 1) for name, array in samples.items()}
+    values = evaluation.sample_values(task, output.flatten(0, 1), flat)
+    return {name: value.unflatten(0, output.shape[:2]) for name, value in values.items()}
 
 
 def _summaries(task: Task, means: Tensors) -> np.ndarray:
     """[clients, 2], from means of shape [clients, ...]."""
-    metric, clients = next(iter(task.better)), len(means["loss"])
+    names = next(iter(task.better)), "loss"
 
-    def summary(means: Tensors) -> Tensor:
+    def summary(means: Tensors) -> Tensors:
         scores = evaluation.summary(task, means)
-        return torch.stack([scores[name].reshape(()) for name in (metric, "loss")])
+        return {name: scores[name].reshape(()) for name in names}
 
+    scores = _for_each_client(summary, means)
+    return torch.stack([scores[name] for name in names], 1).numpy()
+
+
+def _for_each_client(function: Callable[..., Tensors], *arguments: Any) -> Tensors:
+    """All tensors are [clients, ...], and the function sees those of one client."""
+    clients = len(tree_leaves(arguments)[0])
     if clients > 1:
-        with _unless_refused():
-            return torch.vmap(summary)(dict(means)).numpy()
-    each = [summary({name: mean[k] for name, mean in means.items()}) for k in range(clients)]
-    return torch.stack(each).numpy()
+        with _unless_refused():  # On copies, since it may write to them before it is refused.
+            return torch.vmap(function)(*tree_map(Tensor.clone, arguments))
+    each = [function(*tree_map(itemgetter(k), arguments)) for k in range(clients)]
+    return {name: torch.stack([values[name] for values in each]) for name in each[0]}
 
 
 @contextlib.contextmanager
 def _unless_refused() -> Iterator[None]:
     """vmap refuses code that draws, or that branches on values. A loop then does the work."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # About operations that it loops over.
-            yield
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
+    with attempt(), warnings.catch_warnings(action="ignore"):  # About operations it loops over.
+        yield

@@ -128,6 +128,47 @@ def test_clients_in_stacks_are_scored_as_each_alone(
     assert found == pytest.approx([np.mean(roots), np.std(roots), max(roots)], abs=1e-8)
 
 
+@dataclass(frozen=True)
+class Peak(Classification):
+    """Its main metric looks at all the samples of a call. It also writes to its arguments."""
+
+    branches: bool = False
+    better: ClassVar = {"peak": "lower"}
+    metric_units: ClassVar = {}
+
+    def metrics(self, output, samples):
+        peak = samples["x"].add_(1).max()
+        return {"peak": torch.ones(len(output)) * (float(peak) if self.branches else peak)}
+
+    def summarise(self, means):
+        peak = means["peak"].sub_(1)
+        return {"peak": float(peak) if self.branches else peak}
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_task_sees_the_samples_of_one_client_at_a_time(branches, tmp_path):
+    data = small.blobs(test=12) | {"client_test": np.repeat(np.arange(4), 3)}
+    peaks = data["x_test"].reshape(4, -1).max(1)
+    result = small.run(tmp_path, source=data, task=Peak(branches)).result
+    found = [result[f"client_peak_{name}"] for name in ("mean", "std")]
+    assert found == pytest.approx([peaks.mean(), peaks.std()], abs=1e-6)
+
+
+def test_a_module_that_keeps_its_activations_is_fine_tuned_after_clients_are_scored(tmp_path):
+    class Keeping(nn.Sequential):
+        def forward(self, x):
+            self.features = self[0](x)
+            return self[1](self.features)
+
+    def loss(kind):
+        options = {"source": small.blobs([8] * 4), "target": small.blobs(seed=1)}
+        options["model"] = lambda *_: kind(nn.Linear(6, 5), nn.Linear(5, 3))
+        settings = "partition.test_share=0.25", "finetune.mode=full", "finetune.epochs=1"
+        return small.run(tmp_path / kind.__name__, *settings, **options).result["target_loss"]
+
+    assert loss(Keeping) == loss(nn.Sequential)
+
+
 def test_clients_of_one_size_share_a_call_of_the_module(tmp_path):
     calls = []
 
