@@ -171,7 +171,14 @@ class LargeWeightsPass:
         if make := self._makers.get(tensor.untyped_storage()):
             view = tensor.shape, tensor.stride(), tensor.storage_offset()
             return lambda: make().as_strided(*view)
-        return tensor.detach().detach
+        kept, version = tensor.detach(), tensor._version
+
+        def unpack() -> Tensor:
+            if kept._version != version:  # With these hooks, autograd no longer checks.
+                raise RuntimeError("a tensor that the backward pass needs was modified in place")
+            return kept.detach()
+
+        return unpack
 
 
 class _Made(torch.autograd.Function):

@@ -204,8 +204,9 @@ class BatchNorm(Norm):
                     if rate is None:
                         rate = 1 / batches.clamp(min=1).view_as(many).to(x.dtype)
                     rate = many.to(x.dtype) * rate
-                    old_mean.lerp_(mean, rate)
-                    old_variance.lerp_(variance * values / (values - 1).clamp(min=1), rate)
+                    # Through `data`: torch's kernel may have saved them, and never reads them.
+                    old_mean.data.lerp_(mean, rate)
+                    old_variance.data.lerp_(variance * values / (values - 1).clamp(min=1), rate)
             mean, variance = mean.where(many, old_mean), variance.where(many, old_variance)
         return mean, variance
 

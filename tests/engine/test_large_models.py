@@ -17,6 +17,7 @@ from hpcfl.models import snapshot
 from hpcfl.runs.tensor_files import write_arrays, write_tensors
 from hpcfl.stacking import large_weights
 from hpcfl.stacking.kernels import products
+from hpcfl.stacking.large_weights import LargeWeights, LargeWeightsPass
 
 
 @pytest.fixture
@@ -166,3 +167,11 @@ def test_files_written_in_pieces_have_the_librarys_bytes(tmp_path):
     write_tensors(tmp_path / "tensors", tensors)
     expected = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
     assert (tmp_path / "tensors").read_bytes() == expected
+
+
+def test_the_check_notices_a_stacked_form_that_overwrites_what_the_backward_pass_needs():
+    x = torch.ones(2, requires_grad=True)
+    with LargeWeightsPass(LargeWeights(nn.Identity()), range(1)).running():
+        y = x.exp().add_(1)
+    with pytest.raises(RuntimeError, match="modified in place"):
+        y.sum().backward()

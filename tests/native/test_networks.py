@@ -149,8 +149,30 @@ class Attending(UnitFeatures):
         return self.head(self.encoder(tokens, src_key_padding_mask=unused).mean(1))
 
 
+class ReusedNorm(UnitFeatures):
+    """First on torch's kernel, after a convolution with a stride, and then on the native one."""
+
+    def __init__(self, shape, classes):
+        super().__init__(shape, classes)
+        self.strided, self.norm = nn.Conv2d(shape[0], 4, 3, 2), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        first, second = self.norm(self.strided(x)), self.norm(self.conv(x))
+        return self.head(torch.cat([first.flatten(1), second.flatten(1)], 1))
+
+
+@pytest.mark.slow
+def test_code_that_is_compiled_as_one_graph_runs_in_inference():
+    convolve, x = (
+        torch.compile(lambda x: F.conv2d(x, x), fullgraph=True, backend="eager"),
+        torch.ones(1, 1, 3, 3),
+    )
+    with torch.no_grad(), NativeInference():
+        assert convolve(x).item() == 9
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("model", [UnitFeatures, ChannelsLast, Attending])
+@pytest.mark.parametrize("model", [UnitFeatures, ChannelsLast, Attending, ReusedNorm])
 def test_the_kernels_change_only_the_low_bits_of_weights_and_scores(model, tmp_path, capsys):
     def run(kernels):
         engine = {"precision": "float64", "kernels": kernels, "threads": 1, "device": "cpu"}
@@ -159,6 +181,6 @@ def test_the_kernels_change_only_the_low_bits_of_weights_and_scores(model, tmp_p
         return done, "one at a time" in capsys.readouterr().out
 
     (ours, unstacked), (theirs, also_unstacked) = run("native"), run("torch")
-    assert unstacked == also_unstacked == (model is not UnitFeatures)
+    assert unstacked == also_unstacked == (model in (ChannelsLast, Attending))
     assert small.distance(ours.weights(), theirs.weights()) < 1e-12
     assert ours.result["source_loss"] == pytest.approx(theirs.result["source_loss"], abs=1e-12)

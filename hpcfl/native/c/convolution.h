@@ -20,9 +20,9 @@ typedef struct {
 } Convolution;
 
 typedef struct {
-    long height, width; /* Of the padded image. */
-    long plane;         /* From one of its channels to the next. */
-    long side;          /* Of the pool's window: 1 or 2. */
+    long height, width;                  /* Of the padded image. */
+    long plane;                          /* From one of its channels to the next. */
+    long side;                           /* Of the pool's window: 1 or 2. */
     long rows, columns, pixels, outputs; /* Of one sample's y. */
     long taps;                           /* One filter's weights. */
 } Sizes;

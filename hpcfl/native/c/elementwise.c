@@ -27,7 +27,9 @@ static void convert_planes(const void *job, long first, long last, Scratch *unus
     }
 }
 
-EXPORT int convert_pixels(const Pixels *p) { return share_work(convert_planes, p, p->planes, p->threads); }
+EXPORT int convert_pixels(const Pixels *p) {
+    return share_work(convert_planes, p, p->planes, p->threads);
+}
 
 typedef struct {
     long threads, count;
@@ -63,7 +65,9 @@ static void step_runs(const void *job, long first_run, long last_run, Scratch *u
     }
 }
 
-EXPORT int take_step(const Step *s) { return share_work(step_runs, s, pieces(s->count, RUN), s->threads); }
+EXPORT int take_step(const Step *s) {
+    return share_work(step_runs, s, pieces(s->count, RUN), s->threads);
+}
 
 typedef struct {
     long threads, count;
@@ -75,8 +79,14 @@ typedef struct {
 /* The nearest whole number, if that is below 2^62. AVX2 cannot convert to 64 bits, but adding
  * 1.5 * 2^52 leaves a small number's digits in the low bits of the sum. */
 INLINE int64_t nearest(double value) {
-    union { double real; int64_t bits; } magic = {0x1.8p52}, high = {value * 0x1p-32 + magic.real};
-    union { double real; int64_t bits; } low = {value - (high.real - magic.real) * 0x1p32 + magic.real};
+    union {
+        double real;
+        int64_t bits;
+    } magic = {0x1.8p52}, high = {value * 0x1p-32 + magic.real};
+    union {
+        double real;
+        int64_t bits;
+    } low = {value - (high.real - magic.real) * 0x1p32 + magic.real};
     return (int64_t)((uint64_t)(high.bits - magic.bits) << 32) + (low.bits - magic.bits);
 }
 

@@ -17,12 +17,13 @@ typedef struct {
     long out_step;
 } Tile;
 
-INLINE void multiply(const Tile *tile, const int numbers, const int vectors, const int over_pixels) {
+INLINE void multiply(const Tile *tile, const int numbers, const int vectors,
+                     const int over_pixels) {
     vector sums[TILE_NUMBERS][TILE_VECTORS];
     const real *from[TILE_NUMBERS];
-    UNROLL for (int n = 0; n < numbers; n++) {
+    UNROLLED(n, numbers) {
         from[n] = as_it_is(tile->numbers[n]);
-        UNROLL for (int v = 0; v < vectors; v++) sums[n][v] = (vector){0};
+        UNROLLED(v, vectors) sums[n][v] = (vector){0};
     }
     const real *first = tile->vectors;
     const int *offsets = tile->offsets;
@@ -31,14 +32,14 @@ INLINE void multiply(const Tile *tile, const int numbers, const int vectors, con
         const real *row = first + (over_pixels ? offsets[t] : t * TILE_WIDTH);
         long place = over_pixels ? t : offsets[t];
         vector factors[TILE_VECTORS];
-        UNROLL for (int v = 0; v < vectors; v++) factors[v] = AT(row + v * LANES);
-        UNROLL for (int n = 0; n < numbers; n++)
-            UNROLL for (int v = 0; v < vectors; v++) sums[n][v] += from[n][place] * factors[v];
+        UNROLLED(v, vectors) factors[v] = AT(row + v * LANES);
+        UNROLLED(n, numbers)
+            UNROLLED(v, vectors) sums[n][v] += from[n][place] * factors[v];
     } while (++t < taps);
     real *out = tile->out;
     long step = tile->out_step;
-    UNROLL for (int n = 0; n < numbers; n++)
-        UNROLL for (int v = 0; v < vectors; v++) AT(out + n * step + v * LANES) = sums[n][v];
+    UNROLLED(n, numbers)
+        UNROLLED(v, vectors) AT(out + n * step + v * LANES) = sums[n][v];
 }
 
 /* Each size of tile has code of its own, in which the sums are registers. */
@@ -72,7 +73,7 @@ INLINE void finish_as(const Convolution *c, const Sizes *s, Sums sums, long firs
             for (long j = 0; j < sums.columns; j += LANES) {
                 const real *from = sums.values + f * sums.filter + i * sums.row + j;
                 vector values[4];
-                UNROLL for (int k = 0; k < corners; k++) values[k] = AT(from + k * sums.corner) + bias;
+                UNROLLED(k, corners) values[k] = AT(from + k * sums.corner) + bias;
                 /* Lanes past the end of a row are overwritten by the rows that follow. */
                 vector best = best_of(values, corners, rectified, picks + place + j);
                 if (place + j + LANES <= outputs) {
@@ -89,13 +90,18 @@ INLINE void finish_as(const Convolution *c, const Sizes *s, Sums sums, long firs
 /* Bias, pool and ReLU for `count` filters. Call it for the filters in rising order. */
 static void finish(const Convolution *c, const Sizes *s, Sums sums, long first, long count,
                    long image, whole *picks) {
-    if (c->pooled && c->rectified) finish_as(c, s, sums, first, count, image, picks, 4, 1);
-    else if (c->pooled) finish_as(c, s, sums, first, count, image, picks, 4, 0);
-    else if (c->rectified) finish_as(c, s, sums, first, count, image, picks, 1, 1);
-    else finish_as(c, s, sums, first, count, image, picks, 1, 0);
+    if (c->pooled && c->rectified)
+        finish_as(c, s, sums, first, count, image, picks, 4, 1);
+    else if (c->pooled)
+        finish_as(c, s, sums, first, count, image, picks, 4, 0);
+    else if (c->rectified)
+        finish_as(c, s, sums, first, count, image, picks, 1, 1);
+    else
+        finish_as(c, s, sums, first, count, image, picks, 1, 0);
 }
 
-static void keep_picks(const Convolution *c, long outputs, long image, const whole *restrict picks) {
+static void keep_picks(const Convolution *c, long outputs, long image,
+                       const whole *restrict picks) {
     if (!c->picks) return;
     uint8_t *restrict to = c->picks + image * outputs;
     for (long i = 0; i < outputs; i++) to[i] = (uint8_t)picks[i];
@@ -192,9 +198,10 @@ static void over_pixels(const void *job, long first, long last, Scratch *scratch
     real *padded = take_image(c, &s, scratch);
     real *planes = c->pooled ? TAKE(real, 4 * c->channels * plane) : padded;
     Sums sums = {.corner = span * LANES, .row = width, .rows = s.rows, .columns = s.columns};
-    sums.filter = corners * sums.corner, sums.values = TAKE(real, TILE_NUMBERS * sums.filter + LANES);
+    sums.filter = corners * sums.corner,
+    sums.values = TAKE(real, TILE_NUMBERS * sums.filter + LANES);
     whole *picks = TAKE(whole, s.outputs + LANES);
-    int *offsets = TAKE(int, corners * s.taps), *next = offsets;
+    int *offsets = TAKE(int, corners *s.taps), *next = offsets;
     for (long corner = 0; corner < corners; corner++)
         for (long i = corner / 2; i < corner / 2 + c->kernel_height; i++)
             for (long j = corner % 2; j < corner % 2 + c->kernel_width; j++)

@@ -30,14 +30,14 @@ INLINE void spread_as(const Spread *spread, const int vectors) {
                 uint64_t bits = picked[j];
                 if (!bits) continue;
                 vector sums[MOST_VECTORS];
-                UNROLL for (int v = 0; v < vectors; v++) sums[v] = (vector){0};
+                UNROLLED(v, vectors) sums[v] = (vector){0};
                 ROLLED do {
                     long f = __builtin_ctzll(bits);
                     real value = dy[f * s.pixels + j];
                     const real *filter = as_it_is(filters + f * step);
-                    UNROLL for (int v = 0; v < vectors; v++) sums[v] += value * AT(filter + v * LANES);
+                    UNROLLED(v, vectors) sums[v] += value * AT(filter + v * LANES);
                 } while (bits &= bits - 1);
-                UNROLL for (int v = 0; v < vectors; v++) AT(patch + offsets[v]) += sums[v];
+                UNROLLED(v, vectors) AT(patch + offsets[v]) += sums[v];
             }
         }
     }
@@ -66,7 +66,8 @@ static void find_picked(const Sizes *s, long count, const uint8_t *restrict pick
             for (long i = 0; i < pixels; i += 16) {
                 sixteen bits = {0};
                 for (long f = least(count, first + 8) - 1; f >= first; f--)
-                    bits = bits + bits - (sixteen)(*(sixteen *)(live + f * pixels + i) == (uint8_t)corner);
+                    bits = bits + bits -
+                           (sixteen)(*(sixteen *)(live + f * pixels + i) == (uint8_t)corner);
                 *(sixteen *)(bytes + corner * pixels + i) = bits;
             }
         }
@@ -80,19 +81,22 @@ static void to_images(const void *job, long first, long last, Scratch *scratch) 
     const Patch p = patch_of(c, &s, 1, scratch);
     real *image = TAKE(real, p.blocks * p.block), *filter = TAKE(real, s.taps + LANES);
     vector *filters = TAKE(vector, p.blocks * c->filters * p.vectors);
-    uint8_t *no_picks = TAKE(uint8_t, c->picks ? 0 : s.outputs), *bytes = TAKE(uint8_t, 4 * s.pixels + 16);
+    uint8_t *no_picks = TAKE(uint8_t, c->picks ? 0 : s.outputs),
+            *bytes = TAKE(uint8_t, 4 * s.pixels + 16);
     uint8_t *live = TAKE(uint8_t, least(GROUP, c->filters) * s.pixels + 16);
-    uint64_t *picked = TAKE(uint64_t, s.side * s.side * s.pixels);
+    uint64_t *picked = TAKE(uint64_t, s.side *s.side *s.pixels);
     Spread spread = {.sizes = &s, .picked = picked, .filter_step = p.vectors};
     long client = -1, runs = c->left ? c->height : 1, run = c->height * c->width / runs;
 
     for (long n = first; n < last; n++) {
-        if (client != n / c->samples) pack_filters(c, &s, &p, client = n / c->samples, filter, filters);
+        if (client != n / c->samples)
+            pack_filters(c, &s, &p, client = n / c->samples, filter, filters);
         memset(image, 0, p.blocks * p.block * sizeof(real));
         const uint8_t *picks = c->picks ? c->picks + n * s.outputs : no_picks;
         for (long f = 0; f < c->filters; f += GROUP) {
             spread.dy = c->y + n * s.outputs + f * s.pixels;
-            find_picked(&s, least(GROUP, c->filters - f), picks + f * s.pixels, spread.dy, live, bytes, picked);
+            find_picked(&s, least(GROUP, c->filters - f), picks + f * s.pixels, spread.dy, live,
+                        bytes, picked);
             for (long b = 0; b < p.blocks; b++) {
                 spread.image = image + b * p.block;
                 for (long v = 0, count; v < p.vectors; v += count) {
@@ -105,9 +109,9 @@ static void to_images(const void *job, long first, long last, Scratch *scratch) 
         }
         for (long b = 0; b < p.blocks; b++)
             for (long i = 0; i < runs; i++)
-                transpose(image + b * p.block + ((c->top + i) * s.width + c->left) * LANES, LANES, run,
-                          channels_in(c, &p, b), x_of(c, n) + b * LANES * c->x_channel + i * run,
-                          c->x_channel);
+                transpose(image + b * p.block + ((c->top + i) * s.width + c->left) * LANES, LANES,
+                          run, channels_in(c, &p, b),
+                          x_of(c, n) + b * LANES * c->x_channel + i * run, c->x_channel);
     }
 }
 

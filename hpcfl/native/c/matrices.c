@@ -25,34 +25,35 @@ static void add_few(const Strip *s, long row, long column, const real *sums) {
         *(quad *)(out + i) = sum;
     }
     ROLLED for (; i < count; i++)
-        out[i] = s->alpha * sums[i] + (s->beta ? s->beta * out[i] : 0) + (s->bias ? s->bias[column + i] : 0);
+        out[i] = s->alpha * sums[i] + (s->beta ? s->beta * out[i] : 0) +
+                 (s->bias ? s->bias[column + i] : 0);
 }
 
 /* Rows of b, in panels of WIDTH columns, times single numbers of a. */
 INLINE void scale_rows(const Strip *s, const int rows) {
     const real *a[ROWS], *b = s->b;
-    UNROLL for (int r = 0; r < rows; r++) a[r] = as_it_is(s->a[r]);
+    UNROLLED(r, rows) a[r] = as_it_is(s->a[r]);
     const long step = s->a_depth, depth = s->depth;
     for (long column = 0; column < s->columns; column += WIDTH) {
         vector sums[ROWS][VECTORS];
-        UNROLL for (int r = 0; r < rows; r++) {
+        UNROLLED(r, rows) {
             __builtin_prefetch(s->out[r] + column + 2 * WIDTH);
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = (vector){0};
+            UNROLLED(v, VECTORS) sums[r][v] = (vector){0};
         }
         const real *end = b + depth * WIDTH;
         long k = 0;
         ROLLED do {
             vector factors[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) factors[v] = AT(b + v * LANES);
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += a[r][k] * factors[v];
+            UNROLLED(v, VECTORS) factors[v] = AT(b + v * LANES);
+            UNROLLED(r, rows)
+                UNROLLED(v, VECTORS) sums[r][v] += a[r][k] * factors[v];
             k += step;
         } while ((b += WIDTH) < end);
         if (column + WIDTH <= s->columns) {
             const real alpha = s->alpha, beta = s->beta, *bias = s->bias;
-            UNROLL for (int r = 0; r < rows; r++) {
+            UNROLLED(r, rows) {
                 real *out = s->out[r] + column;
-                UNROLL for (int v = 0; v < VECTORS; v++) {
+                UNROLLED(v, VECTORS) {
                     vector sum = alpha * sums[r][v];
                     if (beta) sum += beta * AT(out + v * LANES);
                     if (bias) sum += AT(bias + column + v * LANES);
@@ -61,8 +62,8 @@ INLINE void scale_rows(const Strip *s, const int rows) {
             }
         } else {
             real last[ROWS][WIDTH];
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++) AT(last[r] + v * LANES) = sums[r][v];
+            UNROLLED(r, rows)
+                UNROLLED(v, VECTORS) AT(last[r] + v * LANES) = sums[r][v];
             for (int r = 0; r < rows; r++) add_few(s, r, column, last[r]);
         }
     }
@@ -72,46 +73,51 @@ INLINE void scale_rows(const Strip *s, const int rows) {
 INLINE void dot_rows(const Strip *s, const int rows) {
     const real *a[DOT_ROWS], *b[DOT_COLUMNS], *ahead = s->ahead;
     vector sums[DOT_ROWS][DOT_COLUMNS], factors[DOT_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) a[r] = as_it_is(s->a[r]);
-    UNROLL for (int c = 0; c < DOT_COLUMNS; c++) b[c] = as_it_is(s->b + least(c, s->columns - 1) * s->b_column);
+    UNROLLED(r, rows) a[r] = as_it_is(s->a[r]);
+    UNROLLED(c, DOT_COLUMNS) b[c] = as_it_is(s->b + least(c, s->columns - 1) * s->b_column);
     /* What does not fill a vector comes first, with the other lanes made zero. */
     const long depth = s->depth, odd = (depth - 1) % LANES + 1;
     wholes lanes = first_lanes(odd);
-    UNROLL for (int r = 0; r < rows; r++) factors[r] = only(lanes, AT(a[r]));
-    UNROLL for (int c = 0; c < DOT_COLUMNS; c++)
-        UNROLL for (int r = 0; r < rows; r++) sums[r][c] = factors[r] * only(lanes, AT(b[c]));
+    UNROLLED(r, rows) factors[r] = only(lanes, AT(a[r]));
+    UNROLLED(c, DOT_COLUMNS)
+        UNROLLED(r, rows) sums[r][c] = factors[r] * only(lanes, AT(b[c]));
     ROLLED for (long k = odd; k < depth; k += LANES) {
         __builtin_prefetch(ahead + k);
-        UNROLL for (int r = 0; r < rows; r++) factors[r] = AT(a[r] + k);
-        UNROLL for (int c = 0; c < DOT_COLUMNS; c++) {
+        UNROLLED(r, rows) factors[r] = AT(a[r] + k);
+        UNROLLED(c, DOT_COLUMNS) {
             vector column = in_register(AT(b[c] + k));
-            UNROLL for (int r = 0; r < rows; r++) sums[r][c] += factors[r] * column;
+            UNROLLED(r, rows) sums[r][c] += factors[r] * column;
         }
     }
     quad totals[DOT_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) {
+    UNROLLED(r, rows) {
         quad q[4] = {fold(sums[r][0]), fold(sums[r][1]), fold(sums[r][2]), fold(sums[r][3])};
         transpose_quads(q);
         totals[r] = (q[0] + q[1]) + (q[2] + q[3]);
     }
-    UNROLL for (int r = 0; r < rows; r++) add_few(s, r, 0, (real *)&totals[r]);
+    UNROLLED(r, rows) add_few(s, r, 0, (real *)&totals[r]);
 }
 
 #define SIZE(n) \
     case n: \
-        if (!dots) scale_rows(strip, n); \
-        else if (n <= DOT_ROWS) dot_rows(strip, n); \
+        if (!dots) \
+            scale_rows(strip, n); \
+        else if (n <= DOT_ROWS) \
+            dot_rows(strip, n); \
         break;
 
 static __attribute__((noinline)) void run_strip(const Strip *strip, int rows, int dots) {
     switch (rows) { SIZE(1) SIZE(2) SIZE(3) SIZE(4) SIZE(5) SIZE(6) }
 }
 
-INLINE long place(const long *places, long step, long index) { return places ? places[index] : index * step; }
+INLINE long place(const long *places, long step, long index) {
+    return places ? places[index] : index * step;
+}
 
-/* The rows from `first` up to `last`, in nearly equal strips. `a` is at row 0, and `a_row` its step. */
-INLINE void run_strips(const Matrices *m, Strip *s, const real *a, long a_row, real *out, long first,
-                       long last, const int dots) {
+/* The rows from `first` up to `last`, in nearly equal strips. `a` is at row 0, and `a_row` its
+ * step. */
+INLINE void run_strips(const Matrices *m, Strip *s, const real *a, long a_row, real *out,
+                       long first, long last, const int dots) {
     long strips = pieces(last - first, dots ? DOT_ROWS : ROWS), rows = dots ? DOT_ROWS : ROWS;
     if (strips * (rows - 1) >= last - first) rows = pieces(last - first, strips);
     long full = last - first - strips * (rows - 1);
@@ -147,7 +153,8 @@ static void by_dots(const Matrices *m, long client, long first, long last) {
 }
 
 /* Some of b, from depth `k` on, as [panel][depth][WIDTH]. */
-static void copy_panels(const Matrices *m, const real *b, long k, long depth, long columns, real *panels) {
+static void copy_panels(const Matrices *m, const real *b, long k, long depth, long columns,
+                        real *panels) {
     if (m->b_column != 1) {
         for (long j = 0; j < columns; j += WIDTH)
             transpose(b + j * m->b_column + k, m->b_column, least(WIDTH, columns - j), depth,
@@ -160,13 +167,17 @@ static void copy_panels(const Matrices *m, const real *b, long k, long depth, lo
         const real *ahead = b + place(m->b_depths, m->b_depth, least(k + i + 4, m->depth - 1));
         for (long j = 0; j < full; j += WIDTH) {
             __builtin_prefetch(ahead + j);
-            UNROLL for (int v = 0; v < WIDTH; v += LANES) AT(panels + j * depth + i * WIDTH + v) = AT(row + j + v);
+            UNROLL for (int v = 0; v < WIDTH; v += LANES)
+                AT(panels + j * depth + i * WIDTH + v) = AT(row + j + v);
         }
-        if (full < columns) memcpy(panels + full * depth + i * WIDTH, row + full, (columns - full) * sizeof(real));
+        if (full < columns)
+            memcpy(panels + full * depth + i * WIDTH, row + full, (columns - full) * sizeof(real));
     }
 }
 
-INLINE long room_for_panels(long columns, long depth) { return least(DEPTH, depth) * least(PART, pieces(columns, WIDTH) * WIDTH); }
+INLINE long room_for_panels(long columns, long depth) {
+    return least(DEPTH, depth) * least(PART, pieces(columns, WIDTH) * WIDTH);
+}
 
 static void by_panels(const Matrices *m, long client, long first, long last, real *panels) {
     const real *a = m->a + client * m->a_client;
@@ -176,7 +187,8 @@ static void by_panels(const Matrices *m, long client, long first, long last, rea
     for (long k = 0; k < m->depth; k += s.depth) {
         s.depth = next_piece(m->depth - k, DEPTH);
         begin(m, &s, client, first, k);
-        copy_panels(m, m->b + client * m->b_client + first * m->b_column, k, s.depth, s.columns, panels);
+        copy_panels(m, m->b + client * m->b_client + first * m->b_column, k, s.depth, s.columns,
+                    panels);
         if (!m->a_depths) {
             run_strips(m, &s, a + k * m->a_depth, m->a_row, out, 0, m->rows, 0);
             continue;
@@ -197,7 +209,8 @@ long columns_at_a_time(long columns, long others, long threads) {
 }
 
 real *take_copies(int scattered, long columns, long depth, Scratch *scratch) {
-    return TAKE(real, room_for_panels(columns, depth) + (scattered ? least(DEPTH, depth) * MANY_ROWS : 0));
+    return TAKE(real, room_for_panels(columns, depth) +
+                          (scattered ? least(DEPTH, depth) * MANY_ROWS : 0));
 }
 
 void multiply_columns(const Matrices *m, long client, long first, long last, real *copies) {
@@ -209,7 +222,8 @@ void multiply_columns(const Matrices *m, long client, long first, long last, rea
 
 static void multiply_parts(const void *job, long first, long last, Scratch *scratch) {
     const Matrices *m = job;
-    long size = columns_at_a_time(m->columns, m->clients, m->threads), parts = pieces(m->columns, size);
+    long size = columns_at_a_time(m->columns, m->clients, m->threads),
+         parts = pieces(m->columns, size);
     real *copies = take_copies(0, m->columns, m->depth, scratch);
     for (long item = first; item < last; item++) {
         long column = item % parts * size;

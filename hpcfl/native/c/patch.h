@@ -25,7 +25,8 @@ static inline Patch patch_of(const Convolution *c, const Sizes *s, int aligned, 
     Patch p = {.depth = packed ? c->channels : LANES, .blocks = packed ? 1 : blocks};
     p.block = pieces(s->height * s->width * p.depth, LANES) * LANES + LANES;
     p.vectors = c->kernel_height * across;
-    p.offsets = TAKE(long, p.vectors), p.taps = TAKE(long, p.vectors), p.lanes = TAKE(long, p.vectors);
+    p.offsets = TAKE(long, p.vectors), p.taps = TAKE(long, p.vectors),
+    p.lanes = TAKE(long, p.vectors);
     for (long v = 0; v < p.vectors; v++) {
         long i = v / across, j = v % across;
         p.offsets[v] = i * s->width * p.depth + j * LANES;
@@ -41,7 +42,7 @@ INLINE long channels_in(const Convolution *c, const Patch *p, long block) {
 
 /* One client's filters as [block][filter][vector], with zeros in the lanes outside the patch. */
 static inline void pack_filters(const Convolution *c, const Sizes *s, const Patch *p, long client,
-                         real *filter, vector *packed) {
+                                real *filter, vector *packed) {
     for (long f = 0; f < c->filters; f++) {
         memcpy(filter, c->w + client * c->w_client + f * s->taps, s->taps * sizeof(real));
         for (long b = 0; b < p->blocks; b++) {

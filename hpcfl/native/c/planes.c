@@ -17,7 +17,7 @@ INLINE real sum_about(const real *x, long count, real centre, const int squared)
     real rest = 0;
     long i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES)
-        UNROLL for (int v = 0; v < 4; v++) {
+        UNROLLED(v, 4) {
             vector difference = AT(x + i + v * LANES) - centre;
             if (squared) difference *= difference;
             sums[v] += difference;
@@ -38,22 +38,26 @@ static void to_best(const void *job, long first, long last, Scratch *scratch) {
     const Planes *p = job;
     const long width = p->width, pixels = p->height * width, rectified = p->rectified;
     const long rows = p->height / p->side, columns = width / p->side, outputs = rows * columns;
-    real *restrict scaled = TAKE(real, pixels + 2 * LANES), *restrict best = TAKE(real, outputs + LANES);
+    real *restrict scaled = TAKE(real, pixels + 2 * LANES), *restrict best =
+                                                                TAKE(real, outputs + LANES);
     whole *restrict picks = TAKE(whole, outputs + LANES);
     for (long plane = first; plane < last; plane++) {
         const real *restrict x = p->x + plane * pixels, scale = p->scale[plane];
         const real shift = p->shift ? p->shift[plane] : 0;
         for (long i = 0; i < pixels; i++) scaled[i] = x[i] * scale + shift;
         if (p->side == 1) {
-            for (long i = 0; i < pixels; i += LANES) AT(best + i) = best_of(&AT(scaled + i), 1, rectified, picks + i);
+            for (long i = 0; i < pixels; i += LANES)
+                AT(best + i) = best_of(&AT(scaled + i), 1, rectified, picks + i);
         } else {
             /* Lanes past the end of a row are overwritten by the rows that follow. */
             for (long i = 0; i < rows; i++) {
                 for (long j = 0; j < columns; j += LANES) {
                     const real *top = scaled + 2 * (i * width + j), *bottom = top + width;
                     vector a = AT(top), b = AT(top + LANES), c = AT(bottom), d = AT(bottom + LANES);
-                    vector corners[] = {even_lanes(a, b), odd_lanes(a, b), even_lanes(c, d), odd_lanes(c, d)};
-                    AT(best + i * columns + j) = best_of(corners, 4, rectified, picks + i * columns + j);
+                    vector corners[] = {even_lanes(a, b), odd_lanes(a, b), even_lanes(c, d),
+                                        odd_lanes(c, d)};
+                    AT(best + i * columns + j) =
+                        best_of(corners, 4, rectified, picks + i * columns + j);
                 }
             }
         }
@@ -65,7 +69,10 @@ static void to_best(const void *job, long first, long last, Scratch *scratch) {
 
 /* `value`, or zero if the pick is dead. A branch would be mispredicted half of the time. */
 INLINE real unless_dead(uint8_t pick, real value) {
-    union { real number; whole bits; } both = {value};
+    union {
+        real number;
+        whole bits;
+    } both = {value};
     both.bits &= -(whole)(pick < DEAD);
     return both.number;
 }
@@ -74,7 +81,8 @@ typedef enum { TO_OUTPUTS, TO_INPUTS, TO_FACTORS } Direction;
 
 INLINE void at_picks(const Planes *p, long first, long last, const Direction direction) {
     const long width = p->width, side = p->side, pixels = p->height * width;
-    const long rows = p->height / side, columns = width / side, corners[] = {0, 1, width, width + 1};
+    const long rows = p->height / side, columns = width / side,
+               corners[] = {0, 1, width, width + 1};
     for (long plane = first; plane < last; plane++) {
         real *x = p->x + plane * pixels, *y = p->y + plane * rows * columns, products = 0, sum = 0;
         const uint8_t *picks = p->picks + plane * rows * columns;
@@ -88,7 +96,8 @@ INLINE void at_picks(const Planes *p, long first, long last, const Direction dir
                 if (direction == TO_OUTPUTS) *y = unless_dead(*picks, *picked * scale + shift);
                 if (direction == TO_INPUTS) *picked = unless_dead(*picks, *y * scale);
                 if (direction == TO_FACTORS)
-                    row_products += unless_dead(*picks, *y * *picked), row_sum += unless_dead(*picks, *y);
+                    row_products += unless_dead(*picks, *y * *picked),
+                        row_sum += unless_dead(*picks, *y);
             }
             products += row_products, sum += row_sum;
         }
@@ -96,15 +105,29 @@ INLINE void at_picks(const Planes *p, long first, long last, const Direction dir
     }
 }
 
-static void to_outputs(const void *job, long first, long last, Scratch *unused) { at_picks(job, first, last, TO_OUTPUTS); }
-static void to_inputs(const void *job, long first, long last, Scratch *unused) { at_picks(job, first, last, TO_INPUTS); }
-static void to_factors(const void *job, long first, long last, Scratch *unused) { at_picks(job, first, last, TO_FACTORS); }
+static void to_outputs(const void *job, long first, long last, Scratch *unused) {
+    at_picks(job, first, last, TO_OUTPUTS);
+}
+static void to_inputs(const void *job, long first, long last, Scratch *unused) {
+    at_picks(job, first, last, TO_INPUTS);
+}
+static void to_factors(const void *job, long first, long last, Scratch *unused) {
+    at_picks(job, first, last, TO_FACTORS);
+}
 
 /* Writes the means to `shift`, and the variances to `scale`. */
-EXPORT int plane_moments(const Planes *p) { return share_work(to_moments, p, p->planes, p->threads); }
+EXPORT int plane_moments(const Planes *p) {
+    return share_work(to_moments, p, p->planes, p->threads);
+}
 
 /* Writes y and the picks. The other three keep those picks. */
 EXPORT int scale_planes(const Planes *p) { return share_work(to_best, p, p->planes, p->threads); }
-EXPORT int scale_at_picks(const Planes *p) { return share_work(to_outputs, p, p->planes, p->threads); }
-EXPORT int scale_input_gradient(const Planes *p) { return share_work(to_inputs, p, p->planes, p->threads); }
-EXPORT int scale_factor_gradients(const Planes *p) { return share_work(to_factors, p, p->planes, p->threads); }
+EXPORT int scale_at_picks(const Planes *p) {
+    return share_work(to_outputs, p, p->planes, p->threads);
+}
+EXPORT int scale_input_gradient(const Planes *p) {
+    return share_work(to_inputs, p, p->planes, p->threads);
+}
+EXPORT int scale_factor_gradients(const Planes *p) {
+    return share_work(to_factors, p, p->planes, p->threads);
+}

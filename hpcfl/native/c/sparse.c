@@ -1,6 +1,6 @@
 /* The weight gradient, and the forward pass with the picks fixed. Both go filter by filter through
- * the outputs that count: a quarter of the pool's inputs at most, less those that the ReLU or a zero
- * gradient rules out.
+ * the outputs that count: a quarter of the pool's inputs at most, less those that the ReLU or a
+ * zero gradient rules out.
  */
 #include "patch.h"
 
@@ -16,8 +16,8 @@ static void interleave(const Convolution *c, const Sizes *s, const Patch *p, con
     for (long b = 0; b < p->blocks; b++) {
         /* A fourth channel of zeros makes this quick, and the next pixel overwrites it. */
         long channels = p->blocks == 1 && c->channels < 4 ? 4 : channels_in(c, p, b);
-        transpose(padded + b * p->depth * s->plane, s->plane, channels, pixels, image + b * p->block,
-                  p->depth);
+        transpose(padded + b * p->depth * s->plane, s->plane, channels, pixels,
+                  image + b * p->block, p->depth);
     }
 }
 
@@ -63,8 +63,8 @@ static void find_patches(long count, int right, int down, const uint8_t *restric
 }
 
 /* For the filters from `first` up to `last`. `dy` is the sample's gradient, or NULL. */
-static void list_active(const Convolution *c, const Sizes *s, const Patch *p, long image, long first,
-                        long last, const real *dy, Active a) {
+static void list_active(const Convolution *c, const Sizes *s, const Patch *p, long image,
+                        long first, long last, const real *dy, Active a) {
     const uint8_t *picks = c->picks ? c->picks + image * s->outputs : a.no_picks;
     long pixels = s->pixels, from = first * pixels, listed = a.ends[first] = 0;
     find_patches((last - first) * pixels, p->depth, s->width * p->depth, picks + from,
@@ -99,7 +99,7 @@ typedef enum { TO_FILTER, TO_OUTPUTS } Direction;
 /* Add image times y to the filters, or image times the filters to y. */
 INLINE void visit_as(Visit *visit, const int vectors, const Direction direction) {
     real *parts[MOST_VECTORS], *y = visit->y;
-    UNROLL for (int v = 0; v < vectors; v++) parts[v] = as_it_is(visit->image + visit->offsets[v]);
+    UNROLLED(v, vectors) parts[v] = as_it_is(visit->image + visit->offsets[v]);
     const int *patches = visit->active->patches;
     for (long f = visit->first; f < visit->last; f++) {
         const Active *a = visit->active;
@@ -107,21 +107,23 @@ INLINE void visit_as(Visit *visit, const int vectors, const Direction direction)
         fetch_some(&visit->fetch);
         if (output == end) continue;
         vector held[MOST_VECTORS], *filter = visit->filters + f * visit->filter_step;
-        UNROLL for (int v = 0; v < vectors; v++) held[v] = direction == TO_FILTER ? (vector){0} : filter[v];
+        UNROLLED(v, vectors) held[v] = direction == TO_FILTER ? (vector){0} : filter[v];
         real sum = 0;
         ROLLED do {
             long at = patches[*output];
             real value = y[*output];
             if (direction == TO_FILTER) {
-                UNROLL for (int v = 0; v < vectors; v++) held[v] += value * AT(parts[v] + at);
+                UNROLLED(v, vectors) held[v] += value * AT(parts[v] + at);
                 sum += value;
             } else {
                 vector product = held[0] * AT(parts[0] + at);
-                UNROLL for (int v = 1; v < vectors; v++) product += held[v] * AT(parts[v] + at);
+                UNROLL for (int v = 1; v < vectors; v++)
+                    product += held[v] * AT(parts[v] + at);
                 y[*output] = value + sum_of_lanes(product);
             }
         } while (++output < end);
-        if (direction == TO_FILTER) UNROLL for (int v = 0; v < vectors; v++) filter[v] += held[v];
+        if (direction == TO_FILTER)
+            UNROLLED(v, vectors) filter[v] += held[v];
         if (visit->totals) visit->totals[f] += sum;
     }
 }
@@ -132,18 +134,22 @@ INLINE void visit_as(Visit *visit, const int vectors, const Direction direction)
         break;
 
 static __attribute__((noinline)) void run_visit(Visit *visit, int vectors, Direction direction) {
-    switch (vectors) { SIZE(1) SIZE(2) SIZE(3) SIZE(4) SIZE(5) SIZE(6) SIZE(7) SIZE(8) SIZE(9) SIZE(10) }
+    switch (vectors) {
+        SIZE(1) SIZE(2) SIZE(3) SIZE(4) SIZE(5) SIZE(6) SIZE(7) SIZE(8) SIZE(9) SIZE(10)
+    }
 }
 
 /* All vectors and blocks of image n. `visit` has those of the first. */
-static void visit_all(const Convolution *c, const Patch *p, long n, Direction direction, Visit visit) {
+static void visit_all(const Convolution *c, const Patch *p, long n, Direction direction,
+                      Visit visit) {
     long steps = p->blocks * pieces(p->vectors, MOST_VECTORS) * (visit.last - visit.first);
     vector *filters = visit.filters;
     visit.fetch = fetch_after(c, n, steps), visit.filter_step = p->vectors;
     for (long b = 0; b < p->blocks; b++, visit.image += p->block) {
         for (long v = 0, count; v < p->vectors; v += count) {
             count = next_piece(p->vectors - v, MOST_VECTORS);
-            visit.offsets = p->offsets + v, visit.filters = filters + b * c->filters * p->vectors + v;
+            visit.offsets = p->offsets + v,
+            visit.filters = filters + b * c->filters * p->vectors + v;
             run_visit(&visit, count, direction);
             visit.totals = NULL;
         }
@@ -176,7 +182,8 @@ static void to_filters(const void *job, long first_item, long last_item, Scratch
             if (!a.ends[last]) continue; /* As for a sample that is padding. */
             pad_image(c, &s, n, padded);
             interleave(c, &s, &p, padded, image);
-            Visit visit = {&a, first, last, .image = image, .y = dy, .filters = sums, .totals = totals};
+            Visit visit = {
+                &a, first, last, .image = image, .y = dy, .filters = sums, .totals = totals};
             visit_all(c, &p, n, TO_FILTER, visit);
         }
         for (long f = first; f < last; f++) {
@@ -196,7 +203,8 @@ static real one_output(const Convolution *c, const Sizes *s, const real *w, cons
     real sum = 0;
     for (long i = 0; i < c->kernel_height; i++)
         for (long j = 0; j < c->kernel_width; j++)
-            for (long k = 0; k < c->channels; k++) sum += *w++ * patch[k * s->plane + i * s->width + j];
+            for (long k = 0; k < c->channels; k++)
+                sum += *w++ * patch[k * s->plane + i * s->width + j];
     return sum;
 }
 
@@ -211,11 +219,13 @@ static void to_outputs(const void *job, long first, long last, Scratch *scratch)
 
     for (long n = first, client = -1; n < last; n++) {
         real *y = memset(c->y + n * s.outputs, 0, s.outputs * sizeof(real));
-        if (client != n / c->samples) pack_filters(c, &s, &p, client = n / c->samples, filter, filters);
+        if (client != n / c->samples)
+            pack_filters(c, &s, &p, client = n / c->samples, filter, filters);
         list_active(c, &s, &p, n, 0, c->filters, NULL, a);
         pad_image(c, &s, n, padded);
         interleave(c, &s, &p, padded, image);
-        visit_all(c, &p, n, TO_OUTPUTS, (Visit){&a, 0, c->filters, .image = image, .y = y, .filters = filters});
+        visit_all(c, &p, n, TO_OUTPUTS,
+                  (Visit){&a, 0, c->filters, .image = image, .y = y, .filters = filters});
         for (long f = 0; f < c->filters; f++) {
             const real *w = c->w + client * c->w_client + f * s.taps;
             real bias = c->bias ? c->bias[client * c->bias_client + f] : 0;

@@ -28,6 +28,7 @@ typedef whole quad_lanes ANYWHERE(4 * sizeof(real));
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLLED(i, count) UNROLL for (int i = 0; i < (count); i++)
 #define ROLLED _Pragma("GCC unroll 1")
 #define AT(pointer) (*(vector *)(pointer))
 
@@ -84,7 +85,8 @@ INLINE quad fold(vector v) {
     return (quad){v[0], v[1], 0, 0};
 #else
     quad sum = {v[0], v[1], v[2], v[3]};
-    UNROLL for (int i = 4; i < LANES; i += 4) sum += (quad){v[i], v[i + 1], v[i + 2], v[i + 3]};
+    UNROLL for (int i = 4; i < LANES; i += 4)
+        sum += (quad){v[i], v[i + 1], v[i + 2], v[i + 3]};
     return sum;
 #endif
 }
@@ -120,9 +122,9 @@ static inline void transpose(const real *from, long from_step, long rows, long c
             /* The last block overlaps the one before it. */
             long row = least(r, rows - 4), column = least(c, columns - 4);
             quad q[4];
-            UNROLL for (int i = 0; i < 4; i++) q[i] = *(quad *)(from + (row + i) * from_step + column);
+            UNROLLED(i, 4) q[i] = *(quad *)(from + (row + i) * from_step + column);
             transpose_quads(q);
-            UNROLL for (int i = 0; i < 4; i++) *(quad *)(to + (column + i) * to_step + row) = q[i];
+            UNROLLED(i, 4) *(quad *)(to + (column + i) * to_step + row) = q[i];
         }
     }
 }

@@ -58,19 +58,23 @@ static void to_images(const void *job, long first, long last, Scratch *scratch) 
     const Shares s = shares_of(c, 0);
     const Images *from = c->forward ? &c->x : &c->y, *to = c->forward ? &c->y : &c->x;
     long taps = c->kernel_height * c->kernel_width, filter = taps * c->x.channels;
-    long pairs = s.samples * c->y.height * c->y.width, *in_x = TAKE(long, pairs), *in_y = TAKE(long, pairs);
+    long pairs = s.samples * c->y.height * c->y.width, *in_x = TAKE(long, pairs),
+         *in_y = TAKE(long, pairs);
     real *copies = take_copies(0, s.columns, from->channels, scratch);
     Matrices m = {.columns = s.columns, .depth = from->channels, .alpha = 1, .beta = 1};
-    m.a = from->values, m.a_client = from->client, m.a_depth = 1, m.a_rows = c->forward ? in_x : in_y;
+    m.a = from->values, m.a_client = from->client, m.a_depth = 1,
+    m.a_rows = c->forward ? in_x : in_y;
     m.out = to->values, m.out_client = to->client, m.out_rows = c->forward ? in_y : in_x;
-    m.b_client = c->w_client, m.b_depth = c->forward ? 1 : filter, m.b_column = c->forward ? filter : 1;
+    m.b_client = c->w_client, m.b_depth = c->forward ? 1 : filter,
+    m.b_column = c->forward ? filter : 1;
     for (long item = first; item < last; item++) {
         long column = item % s.parts * s.size, sample = item / s.parts % s.groups * s.samples;
         for (long tap = 0; tap < taps; tap++) {
             m.rows = join(c, tap, sample, least(sample + s.samples, c->samples), in_x, in_y);
             m.b = c->w + tap * c->x.channels;
             if (m.rows)
-                multiply_columns(&m, item / s.parts / s.groups, column, least(column + s.size, s.columns), copies);
+                multiply_columns(&m, item / s.parts / s.groups, column,
+                                 least(column + s.size, s.columns), copies);
         }
     }
 }
@@ -78,7 +82,8 @@ static void to_images(const void *job, long first, long last, Scratch *scratch) 
 static void to_filters(const void *job, long first, long last, Scratch *scratch) {
     const Wide *c = job;
     const Shares s = shares_of(c, 1);
-    long pairs = c->samples * c->y.height * c->y.width, *in_x = TAKE(long, pairs), *in_y = TAKE(long, pairs);
+    long pairs = c->samples * c->y.height * c->y.width, *in_x = TAKE(long, pairs),
+         *in_y = TAKE(long, pairs);
     real *copies = take_copies(1, s.columns, pairs, scratch);
     Matrices m = {.rows = c->y.channels, .columns = s.columns, .alpha = 1};
     m.a = c->y.values, m.a_client = c->y.client, m.a_row = 1, m.a_depths = in_y;
@@ -92,7 +97,8 @@ static void to_filters(const void *job, long first, long last, Scratch *scratch)
             multiply_columns(&m, client, column, end, copies);
         else
             for (long f = 0; f < m.rows; f++)
-                memset(m.out + client * m.out_client + f * m.out_row + column, 0, (end - column) * sizeof(real));
+                memset(m.out + client * m.out_client + f * m.out_row + column, 0,
+                       (end - column) * sizeof(real));
     }
 }
 

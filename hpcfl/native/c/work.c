@@ -11,7 +11,8 @@ int share_work(Work *work, const void *job, long items, long threads) {
     long parts = least(threads, items);
     int failed = 0;
     /* torch has loaded the same OpenMP library, so these are its threads. */
-#pragma omp parallel for num_threads(threads) if (parts > 1) schedule(static, 1) reduction(| : failed)
+#pragma omp parallel for num_threads(threads) if (parts > 1) schedule(static, 1) \
+    reduction(| : failed)
     for (long part = 0; part < parts; part++) {
         jmp_buf no_memory;
         Scratch scratch = {.no_memory = &no_memory};

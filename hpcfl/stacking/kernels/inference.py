@@ -33,7 +33,13 @@ class NativeInference(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, quicker = kwargs or {}, _QUICKER.get(function)
-        if quicker and args and _is_plain(args[0]) and not torch.is_grad_enabled():
+        if (
+            quicker
+            and args
+            and not torch.compiler.is_compiling()
+            and _is_plain(args[0])
+            and not torch.is_grad_enabled()
+        ):
             result = quicker(*args, **kwargs)
             if result is not None:
                 return result
