@@ -171,7 +171,7 @@ def test_files_written_in_pieces_have_the_librarys_bytes(tmp_path):
 
 def test_the_check_notices_a_stacked_form_that_overwrites_what_the_backward_pass_needs():
     x = torch.ones(2, requires_grad=True)
-    with LargeWeightsPass(LargeWeights(nn.Identity()), range(1)).running():
+    with LargeWeightsPass(LargeWeights(nn.Identity()), range(2)).running():
         y = x.exp().add_(1)
     with pytest.raises(RuntimeError, match="modified in place"):
         y.sum().backward()

@@ -184,3 +184,14 @@ def test_the_kernels_change_only_the_low_bits_of_weights_and_scores(model, tmp_p
     assert unstacked == also_unstacked == (model in (ChannelsLast, Attending))
     assert small.distance(ours.weights(), theirs.weights()) < 1e-12
     assert ours.result["source_loss"] == pytest.approx(theirs.result["source_loss"], abs=1e-12)
+
+
+def test_a_second_relu_in_place_is_stacked_and_changes_nothing(tmp_path):
+    def weights(relus):
+        def model(shape, classes):
+            again = [nn.ReLU(inplace=True) for _ in range(relus - 1)]
+            return nn.Sequential(nn.Linear(shape[0], 5), nn.ReLU(), *again, nn.Linear(5, classes))
+
+        return small.run(tmp_path / str(relus), model=model).weights().values()
+
+    assert all(torch.equal(a, b) for a, b in zip(weights(1), weights(2), strict=True))
