@@ -84,7 +84,7 @@ def compare(draws, ours, theirs, x, w, bias, spoilt=()):
         draws.spoil({"x": x, "w": w, "dy": dy, "slopes": slopes[1]}[draws.choice(spoilt)])
     expected = derivatives(theirs, x, w, bias, dy, slopes)
     given = [t if t is None else draws.laid_out(t) for t in (x, w, bias, dy)]
-    if len(w) > 1 and torch.equal(w[0], w[1]):
+    if torch.equal(w, w[:1].expand_as(w)):
         given[1] = given[1][:1].expand_as(w)
     found = derivatives(ours, *given, [draws.laid_out(t) for t in slopes])
     for name, value in expected.items():
