@@ -112,8 +112,6 @@ import hpcfl
 from hpcfl.engine import client_evaluation, evaluation
 from hpcfl.engine.exchange import allreduce, client_states
 
-pytestmark = pytest.mark.slow
-
 client_states._TRAVELLING_BYTES, allreduce._PACK = 200, 20
 client_evaluation._STACKS_A_VISIT = evaluation._CHUNKS_A_TURN = 1
 for run in map(Path, sys.argv[1:]):
@@ -122,6 +120,7 @@ for run in map(Path, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_states_on_disk_and_clients_scores_have_the_same_bits_on_three_ranks(tmp_path):
     data = small.blobs(sizes=[6, 9, 12, 15, 18] * 5, shape=(5,), test=1100)
     options = ("rounds=3", "partition.test_share=0.34", "server.participation=0.6")

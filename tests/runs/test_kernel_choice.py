@@ -143,6 +143,7 @@ def test_the_log_says_when_they_cannot_use_the_threads(
     assert ("use one thread, not" in capsys.readouterr().out) == said
 
 
+@pytest.mark.slow
 def test_a_run_from_before_the_option_keeps_torchs_bits(tmp_path):
     whole, native = run(tmp_path / "whole", "engine.kernels=torch"), run(tmp_path / "native")
     assert not small.same_bits(whole.weights(), native.weights())
@@ -181,6 +182,7 @@ def test_a_sweep_over_a_config_of_the_release_keeps_its_folders(released, capsys
     assert len(set(folders("engine.kernels=auto,native,torch"))) == 3
 
 
+@pytest.mark.slow
 def test_a_report_keeps_seeds_from_before_and_after_the_option_together(released):
     rows = hpcfl.sweep(SWEEP, seeds=len(SEEDS) + 1, out="sweep").status()
     engines = [hpcfl.load(Path("sweep", row["folder"])).config["engine"] for row in rows]
@@ -190,6 +192,7 @@ def test_a_report_keeps_seeds_from_before_and_after_the_option_together(released
         assert row["seeds"] == 3
 
 
+@pytest.mark.slow
 def test_one_rank_without_them_decides_for_all(tmp_path):
     if platform.machine() != "x86_64":
         pytest.skip("only there can a variable take a processor's instructions away")
@@ -197,8 +200,6 @@ def test_one_rank_without_them_decides_for_all(tmp_path):
     launcher = [mpiexec(), "-n", "2", "sh", "-c", f'{older}; exec "$@"', "sh", sys.executable]
     script = """
 import sys, hpcfl
-
-pytestmark = pytest.mark.slow
 for kernels in ("native", "auto"):
     try:
         hpcfl.run("source=digits", "rounds=1", f"engine.kernels={kernels}", out=sys.argv[1])
