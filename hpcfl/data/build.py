@@ -10,8 +10,9 @@ from hpcfl.data import sampling
 from hpcfl.data.conversion import for_torch, plan_samples, rotate
 from hpcfl.data.dataset import TAGS, UNSPLIT, Dataset, some
 from hpcfl.data.labels import tidy
-from hpcfl.data.options import Reading, domain_name, listed
+from hpcfl.data.options import domain_name, listed
 from hpcfl.data.partitions import PartitionOptions, assign, client_test_mask, refuse_empty_clients
+from hpcfl.data.reading import Reading
 from hpcfl.data.store import Fetch, write_split
 from hpcfl.errors import InputError
 from hpcfl.keys import generator

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from hpcfl.data.dataset import Dataset
-from hpcfl.data.options import Reading
+from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Spool, blocks
 from hpcfl.errors import InputError
 

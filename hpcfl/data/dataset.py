@@ -12,6 +12,11 @@ UNSPLIT = "all"
 """The only split of data that has none."""
 TAGS = ("client", "domain")
 """Arrays that say where a sample belongs."""
+SITE = "/site"
+"""An array with the client that each sample's file or folder is named for, or "" if it is common
+to all. It counts only where clients or domains are asked for, and the data has no other."""
+USABLE = "/usable"
+"""An array that is false for the samples to drop. They keep their row numbers until then."""
 
 
 @dataclass

@@ -1,14 +1,15 @@
 """The options of `[source]`, `[target]` and `[input]`."""
 
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from hpcfl.errors import InputError
-from hpcfl.options import Auto, BelowOne, Count, Options, Positive, Role, Share, Whole, suggest
+from hpcfl.options import Auto, BelowOne, Count, Options, Positive, Role, Share, Whole
 
 Domain = str | int | float
+ColumnName = str | int
+"""A number stands for the column of that name: without a header, they are 1, 2 and so on."""
+Value = str | int | float | bool
 
 
 class DataOptions(Options):
@@ -21,19 +22,33 @@ class DataOptions(Options):
     images: bool | Auto = "auto"
     """Whether `x` holds images, which are scaled to 0-1 and fitted to the model's input."""
     layout: Literal["auto", "chw", "hwc"] = "auto"
-    """Whether arrays of images have their channels first or last."""
+    """Whether arrays of images or series have their channels first or last."""
     shape: list[Count] | None = None
     """Give each sample this shape, such as [28, 28] for rows of 784 pixels."""
-    label: str | None = None
+    label: ColumnName | None = None
     """The column or array that holds the labels, where its name is not a usual one."""
-    client: str | None = None
+    client: ColumnName | None = None
     """The column or array that holds each sample's owner."""
-    ignore: str | list[str] | None = None
+    client_rows: Annotated[str | list[list[Whole]] | None, Role.PATH] = None
+    """Each client's row numbers, from 0: lists, or a file of them."""
+    positive: Value | list[Value] | None = None
+    """These labels become class 1, and all others class 0."""
+    ignore: ColumnName | list[ColumnName] | None = None
     """Columns or arrays to leave out."""
+    header: bool | Auto = "auto"
+    """Whether a table has one. Without it, the columns are named 1, 2 and so on."""
+    sheet: str | int | None = None
+    """The name of a workbook's sheet."""
+    categorical: ColumnName | list[ColumnName] | None = None
+    """Columns that hold categories, even if they are written as numbers."""
+    missing: Literal["refuse", "impute", "drop"] | None = None
+    """For missing values in a table. By default `refuse`, and for a target as for the source."""
+    missing_values: Value | list[Value] | None = None
+    """Further cells that count as missing, such as -9 or "unknown"."""
     decimal: Literal["auto", ".", ","] = "auto"
     """A table's decimal mark."""
     domain: Domain | list[Domain] | None = None
-    """Use only this domain, or these."""
+    """Use only this domain or client, or these."""
     rotations: float | list[float] | None = None
     """Deal the images evenly to these angles, in degrees anticlockwise. Each is a domain."""
     long_tail: Annotated[float, Field(ge=1)] = 1.0
@@ -63,6 +78,8 @@ class InputOptions(Options):
     """In pretraining, mirror each image with probability one half."""
     tokens: bool = False
     """Pass `x` on as integers, for a model that starts with an embedding."""
+    standardise: bool | Literal["client"] = False
+    """Give rows and series mean 0 and deviation 1, by the training split or by each client's."""
 
 
 def listed(value: Any) -> list[Any]:
@@ -72,44 +89,3 @@ def listed(value: Any) -> list[Any]:
 
 def domain_name(domain: Domain) -> str:
     return str(domain).removesuffix(".0") if isinstance(domain, float) else str(domain)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What a reader is asked for, and what it has to tell the user."""
-
-    options: DataOptions
-    place: str
-    """The table in the config, for messages."""
-    categorical: bool = True
-    """Whether `y` holds classes."""
-    size: int | None = None
-    """The side of the model's input. Image files of larger or mixed sizes are resized to it."""
-    leave_out: Domain | None = None
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def chooses_domains(self) -> bool:
-        return self.options.domain is not None or self.leave_out is not None
-
-    def choose(self, domains: list[str]) -> list[str]:
-        """Those of the data's domains that belong in the store."""
-
-        def match(given: Domain, option: str) -> str:
-            name = domain_name(given)
-            alike = [d for d in domains if d.casefold() == name.casefold()]
-            if name in domains or len(alike) == 1:
-                return name if name in domains else alike[0]
-            if not domains:
-                raise InputError(
-                    f"{option}: {self.options.dataset} has no domains; give it a folder for each "
-                    f"or a domain column, or set {self.place}.rotations"
-                )
-            raise InputError(f"{option}: there is no domain {name!r}; {suggest(name, domains)}")
-
-        named = {match(given, f"{self.place}.domain") for given in listed(self.options.domain)}
-        left = {match(given, "partition.leave_out") for given in listed(self.leave_out)}
-        chosen = sorted((named or set(domains)) - left)
-        if domains and not chosen:
-            raise InputError("partition.leave_out: no domain is left to train on; remove it")
-        return chosen

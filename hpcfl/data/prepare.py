@@ -10,9 +10,10 @@ from pathlib import Path
 from hpcfl.data.build import Builder
 from hpcfl.data.digests import Snapshot, value_digest
 from hpcfl.data.notices import tell
-from hpcfl.data.options import DataOptions, Reading
+from hpcfl.data.options import DataOptions
 from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.readers import find_reader
+from hpcfl.data.reading import Reading
 from hpcfl.data.store import FORMAT, read_manifest, write_manifest
 from hpcfl.errors import InputError
 from hpcfl.files import draft_of, home

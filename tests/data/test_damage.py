@@ -13,8 +13,9 @@ from data.stores import idx, noise, npz, picture, refusal, tar, write
 
 from hpcfl.config.overrides import read
 from hpcfl.data.build import Builder
-from hpcfl.data.options import DataOptions, Reading
+from hpcfl.data.options import DataOptions
 from hpcfl.data.readers import find_reader
+from hpcfl.data.reading import Reading
 from hpcfl.errors import InputError
 
 PICTURES = {f"{s}/{c}/0.png": picture(noise(4, 4, 3)) for s in ("train", "test") for c in "ab"}

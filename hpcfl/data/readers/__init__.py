@@ -1,9 +1,9 @@
 """Find a data set's files and read them."""
 
 from hpcfl.data.names import NAMED_SETS
-from hpcfl.data.options import Reading
 from hpcfl.data.readers.named import find_named
 from hpcfl.data.readers.own import Reader, find_own
+from hpcfl.data.reading import Reading
 from hpcfl.errors import InputError
 
 

@@ -13,12 +13,14 @@ from numpy.lib import format as npy
 
 from hpcfl.data.dataset import UNSPLIT, Arrays, Dataset, some
 from hpcfl.data.objects import without_objects
-from hpcfl.data.options import Reading, listed
+from hpcfl.data.options import listed
 from hpcfl.data.readers import pickles
-from hpcfl.data.readers.conventions import ROLES, key, take_split
+from hpcfl.data.readers.conventions import ROLES, take_split
 from hpcfl.data.readers.pile import Pile
 from hpcfl.data.readers.tree import File, Tree, guard, open_archive, require_room
+from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows, Spool, blocks, row_bytes, spans
+from hpcfl.data.words import key
 from hpcfl.errors import InputError
 from hpcfl.options import suggest
 

@@ -1,5 +1,6 @@
 """What the usual names of files, folders, arrays and columns mean."""
 
+import posixpath
 import re
 
 SPLITS = {
@@ -13,6 +14,12 @@ ROLES = {
     "client": ("client", "client_id", "clients", "user", "user_id"),
     "domain": ("domain",),
 }
+PARQUET = (".parquet", ".pq")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+DELIMITED = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".asc", ".prn")
+DELIMITED += (".train", ".test", ".trn", ".tst")
+TABLES = (*DELIMITED, *PARQUET, *WORKBOOKS)
+_PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])", re.IGNORECASE)
 _JOINTS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=^[XxYy])(?=train|test|val)")
 
@@ -33,6 +40,10 @@ def split_of(path: str) -> str | None:
     return next((split for step in path.split("/")[::-1] if (split := take_split(step)[1])), None)
 
 
-def key(name: str) -> str:
-    """A name without regard to case, spaces or hyphens."""
-    return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
+def suffix_of(path: str) -> str:
+    """In lower case, and whether or not the file is compressed."""
+    return posixpath.splitext(_PACKED.sub("", path))[1].lower()
+
+
+def without_suffix(path: str) -> str:
+    return posixpath.splitext(_PACKED.sub("", path))[0]

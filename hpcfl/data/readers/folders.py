@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcfl.data.dataset import UNSPLIT, Arrays, Dataset, some
-from hpcfl.data.options import Reading
 from hpcfl.data.readers.conventions import take_split
 from hpcfl.data.readers.pictures import SUFFIXES, read_pictures
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, Tree, plain_name
+from hpcfl.data.reading import Reading
 from hpcfl.errors import InputError
 
 _ENTRY = re.compile(
@@ -30,6 +30,10 @@ class _Sample:
 
 def pictures_in(tree: Tree) -> list[str]:
     return [name for name in tree if name.lower().endswith(SUFFIXES)]
+
+
+def read_images(origin: str, tree: Tree, reading: Reading) -> Dataset:
+    return read_folders(origin, tree, reading)
 
 
 def read_folders(origin: str, tree: Tree, reading: Reading) -> Dataset:

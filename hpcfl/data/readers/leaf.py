@@ -8,10 +8,10 @@ import numpy as np
 
 from hpcfl.data.dataset import Dataset, some
 from hpcfl.data.objects import without_objects
-from hpcfl.data.options import Reading
 from hpcfl.data.readers.pile import Pile
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, guard
+from hpcfl.data.reading import Reading
 from hpcfl.errors import InputError
 
 

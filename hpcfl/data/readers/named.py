@@ -9,11 +9,11 @@ from pathlib import Path
 from hpcfl.data.dataset import Arrays, Dataset
 from hpcfl.data.downloads import RELEASES, download, folder_of
 from hpcfl.data.notices import tell
-from hpcfl.data.options import Reading
 from hpcfl.data.readers import official
 from hpcfl.data.readers.blends import blend_mnist, read_digits
 from hpcfl.data.readers.own import Reader, find_own
 from hpcfl.data.readers.tree import File, Tree, is_archive, open_archive, walk
+from hpcfl.data.reading import Reading
 from hpcfl.errors import InputError
 
 Layout = dict[str, list[str]]

@@ -10,15 +10,16 @@ import numpy as np
 
 from hpcfl.data.dataset import UNSPLIT, Dataset, some
 from hpcfl.data.names import NAMED_SETS
-from hpcfl.data.options import Reading
 from hpcfl.data.readers.arrays import read_hdf5, read_mat, read_npy_files, read_npz
-from hpcfl.data.readers.conventions import key, split_of, take_split
+from hpcfl.data.readers.conventions import split_of, take_split
 from hpcfl.data.readers.folders import find_lists, pictures_in, read_folders, read_lists
 from hpcfl.data.readers.leaf import read_leaf
 from hpcfl.data.readers.pile import Pile
 from hpcfl.data.readers.tables import read_table
 from hpcfl.data.readers.tree import File, Tree, is_archive, open_archive, walk
+from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Spool, blocks
+from hpcfl.data.words import key
 from hpcfl.errors import InputError
 from hpcfl.options import suggest
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, ImageOps
 
-from hpcfl.data.options import Reading
 from hpcfl.data.readers.tree import File
+from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Spool
 from hpcfl.errors import InputError
 

@@ -11,11 +11,13 @@ from typing import IO
 import numpy as np
 
 from hpcfl.data.dataset import UNSPLIT, Arrays, Dataset, some
-from hpcfl.data.options import Reading, listed
-from hpcfl.data.readers.conventions import ROLES, SPLITS, key
+from hpcfl.data.options import listed
+from hpcfl.data.readers.conventions import ROLES, SPLITS
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, guard
+from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Spool
+from hpcfl.data.words import key
 from hpcfl.errors import InputError
 from hpcfl.options import suggest
 

@@ -1,0 +1,150 @@
+"""CSV and its kin. pyarrow parses the text, a few megabytes at a time."""
+
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from hpcfl.data.readers.sheets.headers import LINES_SEARCHED, Header, find_header
+from hpcfl.data.readers.sheets.sheet import Block, Sheet, without_filler
+from hpcfl.data.readers.text import open_text
+from hpcfl.data.readers.tree import File, guard
+from hpcfl.data.reading import Reading
+from hpcfl.errors import InputError
+
+CHUNK = 1 << 22
+"""Characters."""
+LONGEST_ROW = 1 << 24
+_SEPARATORS = "\t;|, "
+_END = "\x04"
+"""A row of this follows each chunk. If it does not come back, the chunk ended inside quotes."""
+
+
+@contextmanager
+def open_delimited(file: File, reading: Reading, labels: Collection[str]) -> Iterator[Sheet]:
+    with guard(file, csv.Error), open_text(file) as text:
+        head = list(itertools.islice(iter(lambda: _line(text, file), ""), LINES_SEARCHED))
+        used = [s for s in _SEPARATORS if s == "\t" or any(s in line for line in head)]
+        heads = {s: [_cells(_evened(line, s), s) for line in head] for s in used}
+        header = find_header(heads, file, reading, labels)
+        rows = heads[header.separator][header.above :] or [[]]
+        # Where every row ends in separators, pyarrow is told to expect them.
+        width = max(len(header.names), int(np.median([len(cells) for cells in rows])))
+        yield Sheet(file, header.names, lambda: _blocks(text, header, width, file), header.written)
+
+
+def _line(text: IO[str], file: File) -> str:
+    if len(line := text.readline(LONGEST_ROW)) == LONGEST_ROW:
+        raise InputError(f"{file} has a line of over {LONGEST_ROW:,} characters; is it a table?")
+    return line
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    """For the first lines, and for those that do not have the table's width."""
+    if '"' not in line:
+        return line.rstrip("\n").split(separator)
+    return next(csv.reader([line], delimiter=separator), [])
+
+
+def _evened(text: str, separator: str) -> str:
+    """Without the spaces that align columns, or that would hide a cell's opening quote."""
+    if separator == " ":
+        return "\n".join(" ".join(line.split()) for line in text.split("\n"))
+    if ' "' not in text:
+        return text
+    mark = re.escape(separator)
+    return re.sub(rf'(?<![^{mark}\n]) +(?="[^"]|""[{mark}\n])', "", text)
+
+
+def _blocks(text: IO[str], header: Header, width: int, file: File) -> Iterator[Block]:
+    text.seek(0)
+    for _ in range(header.above):
+        text.readline()
+    line, chunk, named = header.above + 1, "", len(header.names)
+    while more := text.read(CHUNK) + _line(text, file):
+        chunk += _evened(more if more.endswith("\n") else f"{more}\n", header.separator)
+        if (block := _parse(chunk, line, header, width, file)) is None:
+            if len(chunk) > LONGEST_ROW:
+                break
+            continue
+        line, chunk = line + chunk.count("\n"), ""
+        block = without_filler(block, _padded(header.names, width) if header.written else None)
+        for column in block.columns[named:]:
+            if (row := pc.index(pc.equal(pc.utf8_trim_whitespace(column), ""), False).as_py()) >= 0:
+                raise _misshapen(file, block.lines[row], width, header)
+        if len(block):
+            yield Block(block.lines, block.columns[:named])
+    if chunk:
+        odd = (k for k, one in enumerate(chunk.split("\n")) if one.count('"') % 2)
+        raise InputError(
+            f"{file}, from line {line + next(odd, 0)} on: a quote is never closed; mend that"
+        )
+
+
+def _parse(chunk: str, first: int, header: Header, width: int, file: File) -> Block | None:
+    """None if the chunk ends within a cell."""
+    separator, odd = header.separator, dict[int, str]()
+
+    def set_aside(row: Any) -> str:
+        odd[row.number - 1] = row.text
+        return "skip"
+
+    content, names = pa.BufferOutputStream(), list(map(str, range(width)))
+    content.write(f"{chunk}{separator.join([_END] * width)}\n".encode())
+    table = pyarrow.csv.read_csv(
+        buffer := content.getvalue(),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=buffer.size, column_names=names),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    count = len(table) + len(odd) - 1
+    if count in odd or table[-1][-1].as_py() != _END or table[0][-1].as_py() != _END:
+        return None
+    columns = [column.combine_chunks()[:-1] for column in table.columns]
+    regular, heights = np.delete(np.arange(count), list(odd)), np.ones(count, np.int64)
+    if count != chunk.count("\n"):
+        heights[regular] += sum(pc.count_substring(c, "\n").to_numpy() for c in columns)
+        heights[list(odd)] += np.array([row.count("\n") for row in odd.values()], np.int64)
+    lines = first + heights.cumsum() - heights
+    fitted = {k: c for k, row in odd.items() if (c := _fit(row, header, width, file, lines[k]))}
+    if not fitted:
+        return Block(lines[regular], columns)
+    added = map(pa.array, zip(*fitted.values(), strict=True))
+    columns = [pa.concat_arrays(pair) for pair in zip(columns, added, strict=True)]
+    lines = lines[np.concatenate([regular, list(fitted)])]
+    return Block(lines, columns).take(lines.argsort())
+
+
+def _fit(row: str, header: Header, width: int, file: File, line: int) -> list[str] | None:
+    """A row with too few or too many cells. None if it is blank or a comment."""
+    cells, named = _cells(row.strip("\x1a"), header.separator), len(header.names)
+    comment = len(cells) < named or not header.written or header.separator == " "
+    if not any(map(str.strip, cells)) or (comment and cells[0].strip().startswith("#")):
+        return None
+    if len(cells) < named or any(map(str.strip, cells[named:])):
+        raise _misshapen(file, line, len(cells), header)
+    return _padded(cells[:named], width)
+
+
+def _padded(cells: list[str], width: int) -> list[str]:
+    return cells + [""] * (width - len(cells))
+
+
+def _misshapen(file: File, line: int, cells: int, header: Header) -> InputError:
+    others = "under a header of" if header.written else "where other lines have"
+    return InputError(
+        f"{file}, line {line}: has {cells} cells {others} {len(header.names)}; "
+        "complete or remove that line, and put quotes round cells that hold the separator"
+    )

@@ -1,0 +1,162 @@
+"""Find a table's header and separator in its first lines."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from hpcfl.data.dataset import some
+from hpcfl.data.readers.tree import File
+from hpcfl.data.reading import Reading
+from hpcfl.data.words import key
+from hpcfl.errors import InputError
+
+LINES_SEARCHED = 100
+_NUMBER = re.compile(r"[+\-\u2212]?[.,]?\d[\d.,]*([eE][+-]?\d+)?")
+_GAPS = ("", "?", "na", "nan")
+
+Lines = list[list[str]]
+"""The cells of each line."""
+
+
+@dataclass(frozen=True)
+class Header:
+    above: int
+    """The number of lines above the first row."""
+    separator: str
+    names: list[str]
+    """Up to the last column that has one."""
+    written: bool = True
+
+
+def find_header(
+    heads: Mapping[str, Lines], file: File, reading: Reading, labels: Collection[str]
+) -> Header:
+    """`heads` has the first lines as each separator splits them, from the likeliest on."""
+    heads = {k: [_trimmed(cells) for cells in lines] for k, lines in heads.items()}
+    if not any(any(lines) for lines in heads.values()):
+        raise InputError(f"{file} is empty; fetch or save it again")
+    asked = reading.use("header")
+    if labels and asked is not False:
+        header = _line_with(labels, heads, file, reading)
+    else:
+        header = _first_line(heads, asked)
+        if asked == "auto" and not header.written:
+            reading.note(f"{_kind(file)} has no header, it seems; {reading.place}.header says so")
+    lines = heads[header.separator]
+    if titles := [cells for cells in lines[: header.above - header.written] if cells]:
+        start = " ".join(titles[0])[:40]
+        reading.note(f"{len(titles)} line(s) above the table are passed over, from {start!r} on")
+    return _with_row_names(header, [cells for cells in lines[header.above :] if cells])
+
+
+def _kind(file: File) -> str:
+    return file.name.rpartition("/")[2]
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip().strip("\ufeff\x1a") for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _names(cells: list[str]) -> list[str]:
+    """numpy's `savetxt` puts `#` before the header."""
+    return [cell.lstrip("#\ufeff").strip() for cell in cells]
+
+
+def _line_with(
+    labels: Collection[str], heads: Mapping[str, Lines], file: File, reading: Reading
+) -> Header:
+    """The widest of the lines that name a label column, since a title may name one too."""
+    found: list[tuple[tuple[bool, int, int], Header, bool]] = []
+    for separator, lines in heads.items():
+        for number, cells in enumerate(lines):
+            names = _names(cells[1:] if separator == " " and cells[:1] == ["#"] else cells)
+            if sum(map(bool, names)) > 1 and not set(labels).isdisjoint(map(key, names)):
+                header = Header(number + 1, separator, names)
+                rank = (separator == " ", -sum(map(bool, names)), number)
+                found.append((rank, header, _is_a_row(cells, lines[number + 1 :], labels)))
+    place, asked = reading.place, reading.options.header
+    if sure := [(rank, header) for rank, header, is_a_row in found if not is_a_row]:
+        return min(sure, key=lambda pair: pair[0])[1]
+    if found and asked is True:
+        return min(found, key=lambda entry: entry[0][::2])[1]
+    first = _first_line(heads, "auto")
+    if asked == "auto" and (found or not first.written):
+        raise InputError(
+            f"{file} seems to have no header. If so, set {place}.header = false, and set "
+            f"{place}.label to the number of the labels' column, from 1 to {len(first.names)}. "
+            f"If it has one, set {place}.header = true"
+        )
+    raise InputError(
+        f"{file} has no header with a column called {reading.options.label or 'label'}; its "
+        f"columns seem to be {some(list(filter(None, first.names)), 20)}. Name the labels' column "
+        f"as {place}.label, or set {place}.header = false if that line is a row"
+    )
+
+
+def _is_a_row(cells: list[str], below: Lines, labels: Collection[str]) -> bool:
+    """Whether a line names a label column by chance, as a row does that holds a 5 or a `y`."""
+    column = next(k for k, name in enumerate(_names(cells)) if key(name) in labels)
+    others = (line for line in below if line != cells and len(line) > column)
+    by_chance = _NUMBER.fullmatch(cells[column]) or any(o[column] == cells[column] for o in others)
+    return bool(by_chance) and not _stands_out(cells, below)
+
+
+def _stands_out(cells: list[str], below: Lines) -> bool:
+    """Whether a line has words above numbers, or counts its columns off as pandas does."""
+    counts = [int(cell) for cell in cells if cell.isascii() and cell.isdigit() and len(cell) < 9]
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    if len(counts) == numbers > 1 and counts == list(range(counts[0], counts[0] + numbers)):
+        # Rows of small whole numbers count off by chance.
+        rows = (line for line in below if line and line != cells)
+        if counts[0] > 1000 or (counts[0] < 2 and (numbers > 5 or not all(map(_are_counts, rows)))):
+            return True
+    for column, cell in enumerate(cells):
+        if cell.lower() not in _GAPS and not _NUMBER.fullmatch(cell):
+            under = [line[column] for line in below if len(line) > column and line != cells]
+            filled = [value for value in under if value.lower() not in _GAPS]
+            if filled and all(map(_NUMBER.fullmatch, filled)):
+                return True
+    return False
+
+
+def _are_counts(cells: list[str]) -> bool:
+    return all(cell.isdigit() and len(cell) == 1 for cell in cells if _NUMBER.fullmatch(cell))
+
+
+def _first_line(heads: Mapping[str, Lines], asked: bool | str) -> Header:
+    """By the separator that splits most lines, and from the first line that it splits."""
+
+    def splits(separator: str) -> tuple[bool, float]:
+        rows = [cells for cells in heads[separator] if cells and not cells[0].startswith("#")]
+        share = sum(len(cells) > 1 for cells in rows) / max(1, len(rows))
+        return share > 0.5 and separator != " ", share if share > 0.5 else 0
+
+    separator = max(heads, key=splits)
+    lines, wide = heads[separator], bool(splits(separator)[1])
+    rows = (k for k, cells in enumerate(lines) if len(cells) > wide and cells[0][:1] != "#")
+    start = next(rows, 0)
+    cells, below = lines[start], lines[start + 1 :]
+    if asked == "auto":
+        recurs = any(a == b for line in below for a, b in zip(cells, line, strict=False))
+        numbers = any(map(_NUMBER.fullmatch, cells))
+        asked = _stands_out(cells, below) or not (numbers or recurs)
+    if asked:
+        return Header(start + 1, separator, _names(cells))
+    widths = Counter(len(cells) for cells in lines[start:] if cells and cells[0][:1] != "#")
+    # A row that ends in empty cells looks narrow here, and a damaged one wide.
+    width = max((k for k, count in widths.items() if count > 1), default=max(widths, default=1))
+    return Header(start, separator, [str(k + 1) for k in range(width)], written=False)
+
+
+def _with_row_names(header: Header, rows: Lines) -> Header:
+    """R's `write.table` numbers the rows, and gives that column no cell in the header."""
+    numbered = ((len(cells) - 1, cells[0]) for cells in rows)
+    if len(rows) > 1 and all(
+        pair == (len(header.names), str(k)) for k, pair in enumerate(numbered, start=1)
+    ):
+        return Header(header.above, header.separator, ["", *header.names], header.written)
+    return header
