@@ -1,7 +1,7 @@
 """Check settings and make the parts that they name. No data is read and no model is built."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,13 @@ from hpcfl.config.older import KERNELS, predates_kernels, with_kernels
 from hpcfl.config.overrides import Settings, apply, leaves
 from hpcfl.config.schema import Config, roles
 from hpcfl.config.user_code import find, scope_of
-from hpcfl.data.prepare import check_classes, check_targets, prepare
+from hpcfl.data.checks import check_classes, check_targets, doubts_about_scales, doubts_about_target
+from hpcfl.data.features import Features
+from hpcfl.data.notices import tell
+from hpcfl.data.options import DataOptions
+from hpcfl.data.partitions import PartitionOptions
+from hpcfl.data.prepare import prepare
+from hpcfl.data.store import Store
 from hpcfl.errors import InputError, locate
 from hpcfl.options import Choice, Role, validate
 from hpcfl.parts import Parts
@@ -33,18 +39,42 @@ class Assembly:
         engine = self.config.engine.model_copy(update=changes)
         return replace(self, config=self.config.model_copy(update={"engine": engine}))
 
-    def prepare_stores(self, with_source: bool = True) -> dict[str, Path]:
+    def prepare_stores(self) -> dict[str, Path]:
         """Build what is missing. The stores by place: `source`, `target`, `targets.NAME`."""
-        config, categorical = self.config, self.parts.task.categorical
-        stores, size = {}, config.input.size
-        if with_source:
-            stores["source"] = prepare(config.source, config.partition, categorical, "source", size)
-        for place, data in config.all_targets.items():
-            stores[place] = prepare(data, None, categorical, place, size)
-        check_classes(stores)
-        if with_source:
-            check_targets(stores)
+        source = self.prepare_source()
+        check_classes({"source": source})
+        store = Store(source)
+        stores = {"source": source} | self.prepare_targets(store.features, store.shapes["x"])
+        _warn([*check_targets(stores), *doubts_about_scales(store, self.config.input)])
         return stores
+
+    def prepare_source(self) -> Path:
+        return self._prepare(self.config.source, self.config.partition, "source", None)
+
+    def prepare_targets(self, source: Features | None, shape: Sequence[int]) -> dict[str, Path]:
+        """`source` and `shape` are those of the samples that the model is pretrained on."""
+        targets = self.config.all_targets.items()
+        stores = {place: self._prepare(data, None, place, source) for place, data in targets}
+        check_classes(stores)
+        channels = None if self.config.input.channels else shape[0]
+        for place, path in stores.items():
+            _warn(doubts_about_target(place, path, channels, source))
+        return stores
+
+    def _prepare(
+        self,
+        data: DataOptions,
+        partition: PartitionOptions | None,
+        place: str,
+        source: Features | None,
+    ) -> Path:
+        inputs, categorical = self.config.input, self.parts.task.categorical
+        return prepare(data, partition, categorical, place, inputs.size, inputs.standardise, source)
+
+
+def _warn(warnings: list[str]) -> None:
+    for text in warnings:
+        tell(f"warning: {text}")
 
 
 def assemble(

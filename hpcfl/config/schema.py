@@ -115,6 +115,17 @@ class Config(Options):
             raise ValueError("evaluate.probe_every: there is no target to probe; name one")
         return self
 
+    @model_validator(mode="after")
+    def _tokens_stay_whole(self) -> Self:
+        changes = {
+            "input.standardise": self.input.standardise,
+            "partition.noise": self.partition.noise,
+        }
+        for option, value in changes.items():
+            if value and self.input.tokens:
+                raise ValueError(f"{option}: would change the tokens of input.tokens; remove one")
+        return self
+
     @property
     def all_targets(self) -> dict[str, DataOptions]:
         """By place in the config: `target` and `targets.NAME`."""

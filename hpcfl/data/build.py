@@ -1,35 +1,30 @@
 """From a data set as it was read to the shards of a store: choose, hold out, partition, write."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpcfl.data import sampling
-from hpcfl.data.conversion import for_torch, plan_samples, rotate
-from hpcfl.data.dataset import TAGS, UNSPLIT, Dataset, some
-from hpcfl.data.labels import tidy
+from hpcfl.data.client_rows import give_rows_to_clients
+from hpcfl.data.conversion import for_torch, rotate
+from hpcfl.data.dataset import SITE, TAGS, Dataset, some
+from hpcfl.data.dealing import Deal, deal
+from hpcfl.data.description import describe_columns
+from hpcfl.data.labels import Tag, as_yes_or_no, require_classes, sites, tidy
+from hpcfl.data.noise import with_noise
 from hpcfl.data.options import domain_name, listed
-from hpcfl.data.partitions import PartitionOptions, assign, client_test_mask, refuse_empty_clients
+from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.reading import Reading
+from hpcfl.data.samples import Samples
+from hpcfl.data.selection import select
+from hpcfl.data.splits import Part, settle_splits
 from hpcfl.data.store import Fetch, write_split
 from hpcfl.errors import InputError
 from hpcfl.keys import generator
 
-_TEST_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class Part:
-    """The rows of one of the data set's splits that go into one of the store's."""
-
-    split: str
-    rows: np.ndarray
-    owners: np.ndarray | None = None
-
-    def __getitem__(self, mask: np.ndarray) -> "Part":
-        return Part(self.split, self.rows[mask], None if self.owners is None else self.owners[mask])
+_CLIENTS_NAMED = 100
 
 
 class Builder:
@@ -37,49 +32,61 @@ class Builder:
 
     def __init__(self, dataset: Dataset, reading: Reading) -> None:
         dataset.check()
-        categorical = reading.categorical
-        self._dataset, self._reading, self._categorical = dataset, reading, categorical
-        self._options, self._place, self._notes = reading.options, reading.place, reading.notes
-        self._images, self._convert = plan_samples(dataset, reading)
-        self._columns = {
-            name: tidy(dataset, name, self._notes) for name in (*TAGS, *["y"] * categorical)
-        }
-        """Small arrays, by name and then by the data set's split."""
+        if reading.options.client_rows is not None:
+            give_rows_to_clients(dataset, reading)
+        if dropped := dataset.drop_unusable():
+            reading.note(f"rows with missing values are dropped: {dropped}")
+        self._dataset, self._reading, self._categorical = dataset, reading, reading.categorical
+        self._options, self._place = reading.options, reading.place
+        self._samples = Samples(dataset, reading)
+        tags = {name: tidy(dataset, name, reading) for name in (*TAGS, *["y"] * self._categorical)}
+        self._tags = {name: tag for name, tag in (tags | {SITE: sites(dataset)}).items() if tag}
+        if self._categorical and self._options.positive is not None:
+            self._tags["y"] = as_yes_or_no(self._tags["y"], reading, dataset.origin)
         self._parts = {s: Part(s, np.arange(len(a["x"]))) for s, a in dataset.splits.items()}
         self._angles: dict[str, np.ndarray] = {}
         self._stored = self._stored_arrays()
+        reading.refuse_unused()
 
     def build(self, folder: Path, partition: PartitionOptions | None) -> dict[str, Any]:
         """Write the shards. Returns what the manifest says of them."""
+        dataset, reading, parts, samples = self._dataset, self._reading, self._parts, self._samples
         self._deal_rotations()
-        domains = self._choose_domains()
-        whole = self._settle_splits()
+        chosen_by, domains = select(parts, self._tags, dataset, reading, common=bool(partition))
+        whole = settle_splits(parts, self._tags, dataset, reading)
         classes = self._number_classes() if self._categorical else None
         self._distort(classes)
-        if partition:
-            self._partition(partition, whole)
-        train = self._parts["train"]
+        dealt = deal(parts, whole, self._tags, dataset, reading, partition) if partition else Deal()
+        train = parts["train"]
+        samples.learn(train)
         clients = 1 if train.owners is None else int(train.owners.max()) + 1
-        shards = {}
-        for name, part in sorted(self._parts.items()):
+        shards, shapes = {}, {}
+        for name, part in sorted(parts.items()):
             rows, sizes = part.rows, np.array([len(part.rows)])
+            fetchers = self._fetchers(part, dealt)
             if part.owners is not None:
                 rows = rows[np.argsort(part.owners, kind="stable")]
                 sizes = np.bincount(part.owners, minlength=clients)
-            shards[name] = write_split(folder, name, self._fetchers(part.split), rows, sizes)
-        fetchers = self._fetchers(train.split).items()
+            if partition and partition.noise:
+                fetchers["x"] = with_noise(fetchers["x"], name, rows, sizes, samples, partition)
+            shards[name] = write_split(folder, name, fetchers, rows, sizes)
+            shapes[name] = {array: fetch(rows[:1]).shape[1:] for array, fetch in fetchers.items()}
+        columns = describe_columns(dataset, parts.values(), samples.features, reading)
+        learned = samples.features.columns or samples.features.scale
         return {
             "splits": shards,
-            "images": self._images,
+            "images": samples.images,
             "classes": classes,
             "domains": domains,
-            "shapes": {name: fetch(train.rows[:1]).shape[1:] for name, fetch in fetchers},
-            "notes": self._notes,
+            "shapes": shapes["train"],
+            "notes": reading.notes,
+            "chosen_by": chosen_by,
+            "client_names": dealt.names[:_CLIENTS_NAMED],
+            "form": dataset.form,
+            "columns": columns,
+            "features": samples.features.model_dump() if learned else None,
+            "verbatim": samples.verbatim,
         }
-
-    def _column(self, name: str, part: Part) -> np.ndarray | None:
-        column = self._columns.get(name, {}).get(part.split)
-        return None if column is None else column[part.rows]
 
     def _stored_arrays(self) -> set[str]:
         """The names of the arrays that reach the task."""
@@ -88,7 +95,7 @@ class Builder:
         if len(shapes) > 1 and not self._categorical:
             raise InputError(f"{dataset.origin}: y differs in shape between splits; save it alike")
         for split, arrays in dataset.splits.items():
-            for name in sorted(arrays.keys() - {"client"}):
+            for name in sorted(arrays.keys() - {"client", SITE}):
                 place, is_text = dataset.where(split, name), arrays[name].dtype.kind in "US"
                 if name == "offsets" or "/" in name:
                     raise InputError(f"{place} has a name that a store cannot hold; rename it")
@@ -96,106 +103,44 @@ class Builder:
                     raise InputError(f"{place} holds text, and the task needs numbers; convert it")
                 (text if is_text and name != "y" else names).add(name)
         if left := sorted(text - {"domain"}):
-            self._notes.append(f"arrays of text do not reach the task: {some(left)}")
+            self._reading.note(f"arrays of text do not reach the task: {some(left)}")
         return names - text
 
     def _deal_rotations(self) -> None:
         angles, place = np.array(listed(self._options.rotations)), f"{self._place}.rotations"
         if not len(angles):
             return
-        if not self._images or self._columns["domain"]:
+        if not self._samples.images or "domain" in self._tags:
             raise InputError(f"{place}: needs images that have no domains yet; remove it")
-        names = np.array([domain_name(float(angle)) for angle in angles])
+        names, codes = np.unique([domain_name(float(a)) for a in angles], return_inverse=True)
+        tag = self._tags["domain"] = Tag(names, {})
         for split, part in self._parts.items():
             dealt = generator(0, f"rotations/{split}").permutation(part.rows) % len(angles)
-            self._angles[split], self._columns["domain"][split] = angles[dealt], names[dealt]
-
-    def _choose_domains(self) -> list[str]:
-        columns = self._columns["domain"]
-        found = {str(name) for column in columns.values() for name in np.unique(column).tolist()}
-        chosen = self._reading.choose(self._dataset.domains or sorted(found))
-        if self._reading.chooses_domains:
-            for split, part in self._parts.items():
-                if split not in columns:
-                    raise InputError(f"{self._dataset.where(split, 'domain')} is missing; add it")
-                self._parts[split] = part[np.isin(columns[split].astype(str), chosen)]
-            self._parts = {split: part for split, part in self._parts.items() if len(part.rows)}
-        return chosen
-
-    def _settle_splits(self) -> Part:
-        """Make sure of `train` and `test`. Returns the training samples before any were cut."""
-        parts, options, origin = self._parts, self._options, self._dataset.origin
-        if unsplit := UNSPLIT in parts:
-            parts["train"] = parts.pop(UNSPLIT)
-        if "train" not in parts:
-            raise InputError(
-                f"{origin} has no training samples, only {some(list(parts))}; add some"
-            )
-        whole = parts["train"]
-        if "validation" in parts and "test" not in parts and not options.test:
-            parts["test"] = parts.pop("validation")
-            self._notes.append("there is no test split, so the validation split serves as one")
-        for name, share in (("test", options.test), ("validation", options.validation)):
-            if share and name in parts:
-                raise InputError(
-                    f"{self._place}.{name}: {origin} has its own {name} split; remove it"
-                )
-        if unsplit or options.test:
-            self._hold_out("test", options.test or _TEST_SHARE)
-            if not options.test:
-                self._notes.append(f"there is no test split, so {_TEST_SHARE:.0%} is held out")
-        elif "test" not in parts:
-            raise InputError(
-                f"{origin} has no test split (x_test and y_test, or a test file or folder); "
-                f"add one, or hold one out with {self._place}.test = {_TEST_SHARE}"
-            )
-        if options.validation:
-            self._hold_out("validation", options.validation)
-        return whole
-
-    def _hold_out(self, name: str, share: float) -> None:
-        train = self._parts["train"]
-        y, count = self._column("y", train), round(share * len(train.rows))
-        strata = np.zeros_like(train.rows) if y is None else np.unique(y, return_inverse=True)[1]
-        if y is not None:
-            self._require_classes(y, strata.max() + 1)
-        kept = [column for tag in TAGS if (column := self._column(tag, train)) is not None]
-        held = sampling.hold_out(strata, kept, count, generator(0, name))
-        if not count or held.sum() < count:
-            spare = f"only {held.sum()} can go without emptying a class or client"
-            raise InputError(
-                f"{self._place}.{name}: {share} of {len(held)} samples is {count}"
-                + (f", and {spare}; lower it" if count else "; raise it")
-            )
-        self._parts[name], self._parts["train"] = train[held], train[~held]
-
-    def _require_classes(self, y: np.ndarray, distinct: int) -> None:
-        if y.dtype.kind == "f" and distinct > max(10, len(y) // 2):
-            raise InputError(
-                f"{self._dataset.origin}: {distinct} different labels for {len(y)} samples look "
-                'like values, not classes; set task.name = "regression"'
-            )
+            self._angles[split], tag.codes[split] = angles[dealt], codes[dealt]
 
     def _number_classes(self) -> list[Any]:
         """Replace each label by its place among the sorted training labels, and return those."""
-        labels, train = self._columns["y"], self._parts["train"]
-        classes = np.unique(labels[train.split][train.rows])
-        self._require_classes(labels[train.split][train.rows], len(classes))
+        labels, train = self._tags["y"], self._parts["train"]
+        classes = np.unique(labels.codes[train.split][train.rows])
+        require_classes(labels, len(classes), len(train.rows), self._dataset.origin)
+        drops = self._reading.use("drop_unseen")
         for name, part in self._parts.items():
-            seen = np.isin(labels[part.split][part.rows], classes)
+            seen = np.isin(labels.codes[part.split][part.rows], classes)
             if seen.all():
                 continue
-            if not (self._options.drop_unseen and seen.any()):
+            if not (drops and seen.any()):
                 row = part.rows[seen.argmin()]
                 raise InputError(
                     f"{self._dataset.where(part.split, 'y')}, row {row} (from 0), has the label "
-                    f"{labels[part.split][row]}, which no training sample has; add the class to "
-                    f"the training data, or set {self._place}.drop_unseen = true"
+                    f"{labels.values[labels.codes[part.split][row]]}, which no training sample "
+                    f"has; add the class to the training data, or set {self._place}.drop_unseen "
+                    "= true"
                 )
-            self._notes.append(f"{(~seen).sum():,} {name} samples of unseen classes are dropped")
+            self._reading.note(f"{(~seen).sum():,} {name} samples of unseen classes are dropped")
             self._parts[name] = part[seen]
-        self._columns["y"] = {split: classes.searchsorted(y) for split, y in labels.items()}
-        return classes.tolist()
+        numbers = {split: classes.searchsorted(codes) for split, codes in labels.codes.items()}
+        self._tags["y"] = Tag(labels.values[classes], numbers)
+        return list(labels.values[classes].tolist())
 
     def _distort(self, classes: list[Any] | None) -> None:
         """Only the training samples: the test and validation splits stay balanced and clean."""
@@ -206,65 +151,28 @@ class Builder:
             option = "label_noise" if options.label_noise else "long_tail"
             raise InputError(f"{self._place}.{option}: needs two classes or more; remove it")
         train = self._parts["train"]
-        y = self._columns["y"][train.split]
+        y = self._tags["y"].codes[train.split]
         if options.long_tail > 1:
             kept = sampling.long_tail(y[train.rows], options.long_tail, generator(0, "long_tail"))
             train = self._parts["train"] = train[kept]
         rng = generator(0, "label_noise")
         y[train.rows] = sampling.add_noise(y[train.rows], len(classes), options.label_noise, rng)
 
-    def _partition(self, options: PartitionOptions, whole: Part) -> None:
-        train, test = self._parts["train"], self._parts["test"]
-        tag = {"given": "client", "domains": "domain"}.get(options.scheme, "y")
-        by, before = self._column(tag, train), self._column(tag, whole)
-        if tag == "client" and by is not None and before is not None and not options.skip_empty:
-            empty = self._dataset.empty_clients or np.setdiff1d(before, by).tolist()
-            every = self._columns[tag][train.split]
-            refuse_empty_clients(every, empty, self._dataset.where(train.split, tag))
-        if tag != "client" and self._column("client", train) is not None:
-            self._notes.append(
-                f'the data names its clients, and the scheme "{options.scheme}" deals the samples '
-                'anew; to keep those clients, set partition.scheme = "given"'
-            )
-        owners = assign(options, len(train.rows), by, self._notes)
-        train = self._parts["train"] = replace(train, owners=owners)
-        if options.test_share:
-            held = client_test_mask(owners, options)
-            self._parts["client_test"], self._parts["train"] = train[held], train[~held]
-            if self._options.label_noise:
-                self._notes.append(
-                    "under label_noise, the clients' own test samples have wrong labels too"
-                )
-        elif tag == "client" or (tag == "domain" and options.clients_per_domain == 1):
-            testers = self._column(tag, test)
-            if by is not None and testers is not None:
-                self._share_out_test(np.unique(by), testers, tag, options.skip_empty)
-
-    def _share_out_test(self, names: np.ndarray, testers: np.ndarray, tag: str, skip: bool) -> None:
-        test, known = self._parts["test"], np.isin(testers, names)
-        if not known.any():
-            self._notes.append(f"the test split has other {tag}s, so clients are not tested singly")
-        elif known.all() or skip or tag == "domain":
-            self._parts["client_test"] = replace(test, owners=names.searchsorted(testers))[known]
-        else:
-            raise InputError(
-                f"{self._dataset.where(test.split, tag)} names clients that have no training "
-                f"samples: {some(np.unique(testers[~known]).tolist())}; "
-                "give them some, or set partition.skip_empty = true"
-            )
-
-    def _fetchers(self, split: str) -> dict[str, Fetch]:
+    def _fetchers(self, part: Part, dealt: Deal) -> dict[str, Fetch]:
+        split, owners = part.split, None
         arrays = dict(self._dataset.splits[split])
         if self._categorical:
-            arrays["y"] = self._columns["y"][split]
+            arrays["y"] = self._tags["y"].codes[split]
+        if self._reading.standardise == "client":
+            owned = part if part.owners is not None else replace(part, owners=dealt.owners(part))
+            owners = owned.owner_of_row(self._dataset)
 
         def fetcher(name: str) -> Fetch:
             return lambda rows: for_torch(arrays[name][rows])
 
         def samples(rows: np.ndarray) -> np.ndarray:
-            x = self._convert(arrays["x"][rows])
+            x = self._samples.take(split, rows, None if owners is None else owners[rows])
             return rotate(x, self._angles[split][rows]) if self._angles else x
 
-        return {name: fetcher(name) for name in sorted(self._stored & arrays.keys())} | {
-            "x": samples
-        }
+        others = sorted(self._stored & arrays.keys())
+        return {name: fetcher(name) for name in others} | {"x": samples}

@@ -8,7 +8,7 @@ from PIL import Image
 
 from hpcfl.data.dataset import Dataset
 from hpcfl.data.reading import Reading
-from hpcfl.data.spool import Spool, blocks
+from hpcfl.data.spool import Rows, blocks
 from hpcfl.errors import InputError
 
 Convert = Callable[[np.ndarray], np.ndarray]
@@ -72,14 +72,14 @@ def plan_samples(dataset: Dataset, reading: Reading) -> tuple[bool, Convert]:
     return True, arrange
 
 
-def _look_like_pixels(x: np.ndarray | Spool) -> bool:
+def _look_like_pixels(x: Rows) -> bool:
     ranges = np.array([(block.min(), block.max()) for _, block in blocks(x)])
     return bool(ranges.min() >= 0 and _BRIGHT < ranges.max() <= 255)
 
 
 def _channels_last(shape: tuple[int, ...], reading: Reading) -> bool:
-    if reading.options.layout != "auto":
-        return reading.options.layout == "hwc"
+    if (layout := reading.use("layout")) != "auto":
+        return bool(layout == "hwc")
     first, middle, last = shape
     if (first in (1, 3)) != (last in (1, 3)):
         return last in (1, 3)

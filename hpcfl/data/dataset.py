@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hpcfl.data.spool import Rows, blocks
+from hpcfl.data.columns import Column
+from hpcfl.data.spool import Chosen, Rows, blocks
+from hpcfl.data.words import Words
 from hpcfl.errors import InputError
 
 Arrays = dict[str, Rows]
@@ -32,8 +34,14 @@ class Dataset:
     domains: list[str] = field(default_factory=list)
     """All the domains, where the reader has skipped those that were not asked for."""
     empty_clients: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)
-    """A table's names for the features."""
+    columns: list[Column] = field(default_factory=list)
+    """A table's features."""
+    roles: dict[str, str] = field(default_factory=dict)
+    """What became of each of its other columns, in words."""
+    form: str = ""
+    """How the table's file was taken apart, in words."""
+    altered: bool = False
+    """Whether rows with missing values, or columns that the source lacks, were left out."""
 
     def where(self, split: str, name: str) -> str:
         suffix = "" if split == UNSPLIT else f"_{split}"
@@ -63,7 +71,32 @@ class Dataset:
                         f"{place} has samples of shape {array.shape[1:]}, and {name}_{other} of "
                         f"shape {shape}; save them alike"
                     )
-                require_finite(array, place)
+                if not (name == "x" and self.columns):
+                    require_finite(array, place)
+
+    def drop_unusable(self) -> str:
+        """Returns how many samples went from each split, in words."""
+        dropped = []
+        for split, arrays in self.splits.items():
+            if USABLE in arrays and not (usable := arrays.pop(USABLE)[:]).all():
+                gaps = sorted(self.columns, key=lambda column: -column.gaps)
+                most = some([f"{c.name} ({c.gaps:,})" for c in gaps if c.gaps], 5)
+                kind = "" if split == UNSPLIT else f" {split}"
+                if not usable.any():
+                    raise InputError(
+                        f"{self.origin}: every{kind} row has a missing value, most often in "
+                        f"{most or 'its label or owner'}; impute them, or ignore those columns"
+                    )
+                self.splits[split], self.altered = chosen_rows(arrays, np.flatnonzero(usable)), True
+                dropped.append(f"{(~usable).sum():,} of {len(usable):,}{kind}")
+        return ", ".join(dropped)
+
+
+def chosen_rows(arrays: Arrays, rows: np.ndarray) -> Arrays:
+    return {
+        name: Words(a.distinct, a.codes[rows]) if isinstance(a, Words) else Chosen(a, rows)
+        for name, a in arrays.items()
+    }
 
 
 def require_finite(array: Rows, place: str) -> None:

@@ -34,7 +34,9 @@ class Inputs:
                 value = getattr(options, name)
                 if isinstance(value, list) and len(value) not in (1, shape[0]):
                     raise InputError(f"input.{name}: needs 1 or {shape[0]} numbers, got {value}")
-        elif changed := options.model_dump(exclude_defaults=True, exclude={"tokens"}):
+        elif changed := options.model_dump(
+            exclude_defaults=True, exclude={"tokens", "standardise"}
+        ):
             raise InputError(
                 f"input.{next(iter(changed))}: applies to images, and the source holds rows of "
                 f"shape {shape}; remove it, or set source.images = true"

@@ -1,24 +1,32 @@
-"""Turn a data set into a store, once."""
+"""Turn a data set into a store, once.
 
-import contextlib
-import fcntl
-import shutil
-import time
-from collections.abc import Iterator, Mapping
+A store is named for its input and options, as in version 0.1.0. It has a second name where that
+is not enough: where that version misread the input, and where a target's columns follow the
+source's. Which name applies is known only once the input has been read.
+"""
+
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Literal
 
 from hpcfl.data.build import Builder
 from hpcfl.data.digests import Snapshot, value_digest
+from hpcfl.data.drafts import drafting, publish, turn
+from hpcfl.data.features import Features
 from hpcfl.data.notices import tell
 from hpcfl.data.options import DataOptions
 from hpcfl.data.partitions import PartitionOptions
-from hpcfl.data.readers import find_reader
+from hpcfl.data.readers import Reader, find_reader
+from hpcfl.data.readers.conventions import take_split
 from hpcfl.data.reading import Reading
 from hpcfl.data.store import FORMAT, read_manifest, write_manifest
+from hpcfl.data.words import key
 from hpcfl.errors import InputError
-from hpcfl.files import draft_of, home
+from hpcfl.files import home
 
-_ABANDONED_SECONDS = 2 * 24 * 3600
+_PATHS = {"dataset", "root", "photos"}
+"""The content of these files names a store, and their place does not."""
 
 
 def prepare(
@@ -27,104 +35,99 @@ def prepare(
     categorical: bool,
     place: str,
     size: int | None = None,
+    standardise: bool | Literal["client"] = False,
+    source: Features | None = None,
 ) -> Path:
     """The folder of the store for these options, built if it is not there yet, and verified.
 
-    A target has no partition. `categorical` says whether `y` holds classes or values. Image files
-    of mixed sizes, or larger than `size`, are stored at that size.
+    A target has no partition, and its features are made as those of the `source`. `categorical`
+    says whether `y` holds classes or values. Image files of mixed sizes, or larger than `size`,
+    are stored at that size.
     """
-    reading = Reading(data, place, categorical, size, partition.leave_out if partition else None)
+    left_out = partition.leave_out if partition else None
+    reading = Reading(data, place, categorical, size, left_out, standardise, source)
     reader = find_reader(reading)
-    inputs = Snapshot(reader.files)
+    inputs, options = Snapshot(reader.files), data.model_dump(exclude=_PATHS, exclude_defaults=True)
+    if isinstance(data.client_rows, str):
+        options["client_rows"] = Snapshot({"": data.client_rows}).digest()
     recipe = {
         "format": FORMAT,
         "content": value_digest([reader.name, inputs.digest()]),
-        "data": data.model_dump(exclude={"dataset", "root", "photos"}, exclude_defaults=True),
+        "data": options,
         "size": size if reader.resizes else None,
         "partition": partition.in_effect() if partition else None,
         "categorical": categorical,
-    }
-    path = home() / "stores" / value_digest(recipe)[:24]
-    if not path.exists():
-        with _turn(path, place):
-            if not path.exists():
-                with _draft(path) as draft:
-                    facts = Builder(reader.read(), reading).build(draft, partition)
-                    if inputs.has_changed():
-                        raise InputError(
-                            f"{data.dataset} changed while it was being read; "
-                            "run the command again once it is complete"
-                        )
-                    write_manifest(draft, recipe | facts)
-    for note in read_manifest(path)["notes"]:
+    } | ({"standardise": standardise} if standardise else {})
+    follows = source and source.model_dump(exclude={"clients"})
+    first, second = (
+        home() / "stores" / value_digest(value)[:24]
+        for value in (recipe, recipe | {"reading": 2, "source": follows})
+    )
+
+    def build() -> Path:
+        with drafting(first) as draft:
+            manifest = recipe | Builder(reader.read(), reading).build(draft, partition)
+            manifest["used"] = sorted(reading.used - _PATHS)
+            if inputs.has_changed():
+                raise InputError(
+                    f"{data.dataset} changed while it was being read; "
+                    "run the command again once it is complete"
+                )
+            return _keep(draft, manifest, first, second, reading)
+
+    if not (path := _find(first, second, reader, reading)):
+        with turn(first, place):
+            path = _find(first, second, reader, reading) or build()
+    manifest = read_manifest(path)
+    for note in manifest["notes"]:
         tell(f"{place}: {note}")
+    for name in reading.unused(manifest.get("used", options)):
+        tell(f"warning: {place}.{name} has no effect on {data.dataset}")
     return path
 
 
-def check_classes(stores: Mapping[str, Path]) -> None:
-    for place, path in stores.items():
-        if len(classes := read_manifest(path)["classes"] or []) == 1:
-            raise InputError(
-                f"{place}: every training sample has the label {classes[0]!r}, so any model "
-                f"would score 100%; check the folders' depth, or name the labels in {place}.label"
-            )
+def _find(first: Path, second: Path, reader: Reader, reading: Reading) -> Path | None:
+    if second.exists() or not first.exists():
+        return second if second.exists() else None
+    manifest, source = read_manifest(first), reading.source
+    if source and not source.numbers_only:
+        return None
+    if "used" in manifest:
+        return first if source is None or _needs_no_change(manifest, source) else None
+    # Version 0.1.0 built it. Unless that leaves no doubt, the input is read once more.
+    fractions = any(isinstance(label, float) for label in manifest["classes"] or ())
+    splits_as_domains = any(take_split(domain)[1] for domain in manifest["domains"])
+    if not (reader.revised or fractions or splits_as_domains or set(reading.unused()) - _PATHS):
+        return first
+    if os.access(first, os.W_OK) and os.access(first.parent, os.W_OK):
+        return None
+    tell(
+        f"warning: {reading.place}: version 0.1.0 built {first}, and misread some files; "
+        "it cannot be checked, as it is read-only"
+    )
+    return first
 
 
-def check_targets(stores: Mapping[str, Path]) -> None:
-    """Refuse a target domain that clients train on; warn of a target that is just the source."""
-    manifests = {place: read_manifest(path) for place, path in stores.items()}
-    source = manifests.pop("source")
-    for place, target in manifests.items():
-        if target["content"] != source["content"]:
-            continue
-        shared = sorted(set(target["domains"]) & set(source["domains"]))
-        if shared and (target["domains"] != source["domains"]):
-            raise InputError(
-                f"{place}: the clients train on its domain {shared[0]}, and pretraining must not "
-                f"see the target; set partition.leave_out, source.domain or {place}.domain"
-            )
-        if target["domains"] == source["domains"]:
-            tell(f"warning: {place} is the same data as the source, so it measures no transfer")
+def _needs_no_change(target: Mapping[str, Any], source: Features) -> bool:
+    own = [key(column["name"]) for column in (target["features"] or {}).get("columns") or ()]
+    same = not target["columns"] or own == [key(column.name) for column in source.columns or ()]
+    return bool(target["verbatim"] and same and not source.scale)
 
 
-@contextlib.contextmanager
-def _turn(path: Path, place: str) -> Iterator[None]:
-    """Let one job build while the others wait. Without file locks all build, and the first wins."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.with_name(f".{path.name}.lock").open("a")
-    except OSError as error:
-        raise InputError(
-            f"stores cannot be written to {path.parent} ({error.strerror}); "
-            "set HPCFL_HOME to a folder of your own"
-        ) from None
-    with lock:
-        with contextlib.suppress(OSError):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                tell(f"{place}: waiting for another job, which is building the same store")
-                fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            Path(lock.name).unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _draft(path: Path) -> Iterator[Path]:
-    """A hidden folder that takes the store's name when the block ends well."""
-    for old in path.parent.glob(".*.tmp"):
-        with contextlib.suppress(OSError):
-            if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(old)
-    draft = draft_of(path)
-    draft.mkdir()
-    try:
-        yield draft
-        draft.rename(path)
-    except OSError:
-        if not path.exists():  # Otherwise another job has built the same store meanwhile.
-            raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+def _keep(
+    draft: Path, manifest: dict[str, Any], first: Path, second: Path, reading: Reading
+) -> Path:
+    """Give a draft its name. If version 0.1.0 built the same, that store gains the new facts."""
+    corrections = list(dict.fromkeys(reading.corrections))
+    if reading.source and not manifest["verbatim"]:
+        corrections.append("the target's columns were matched by their order, not their names")
+    before = read_manifest(first) if first.exists() and not corrections else manifest
+    if any(before[part] != manifest[part] for part in ("splits", "classes")):
+        corrections.append("it read the data in another way")
+    if corrections:
+        write_manifest(draft, manifest | {"replaces": {first.name: "; ".join(corrections)}})
+        publish(draft, second)
+        return second
+    write_manifest(draft if "used" in before else first, manifest)
+    publish(draft, first)
+    return first

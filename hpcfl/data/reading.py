@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from hpcfl.data.options import DataOptions, Domain, domain_name, listed
@@ -46,6 +46,10 @@ class Reading:
         """An option's value. Read it this way where it takes effect, or it counts as ignored."""
         self.used.add(option)
         return getattr(self.options, option)
+
+    def aside(self) -> Reading:
+        """For a trial, whose notes are thrown away."""
+        return replace(self, notes=[], used=set(), corrections=[])
 
     def note(self, text: str) -> None:
         """Once, however many files give rise to it."""

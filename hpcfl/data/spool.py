@@ -5,10 +5,12 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
+from hpcfl.data.words import Words
 from hpcfl.files import home
 
 BLOCK_BYTES = 1 << 24
@@ -59,7 +61,29 @@ class Spool:
         return taken
 
 
-Rows = np.ndarray | Spool
+@dataclass(frozen=True)
+class Chosen:
+    """Some rows of an array, which are read only when they are asked for."""
+
+    whole: "Rows"
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.whole.shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.whole.dtype
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
+        return self.whole[self.rows[index]]
+
+
+Rows = np.ndarray | Spool | Chosen | Words
 
 
 def row_bytes(rows: Any) -> int:

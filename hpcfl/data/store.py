@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from hpcfl.data.digests import Snapshot, value_digest
+from hpcfl.data.features import Features
 from hpcfl.data.spool import spans
 from hpcfl.errors import InputError
 from hpcfl.files import write_json
@@ -84,6 +85,21 @@ class Store:
         self.shapes: dict[str, tuple[int, ...]] = {
             name: tuple(shape) for name, shape in manifest["shapes"].items()
         }
+        self.features = features_in(manifest)
+        self.form: str = manifest.get("form", "")
+        self.columns: list[tuple[str, str]] = manifest.get("columns", [])
+        """A table's, and how each was read."""
+        self.client_names: list[str] = manifest.get("client_names", [])
+        """Of the first clients, where the data names them."""
+
+
+def features_in(manifest: Mapping[str, Any]) -> Features | None:
+    return Features.model_validate(saved) if (saved := manifest.get("features")) else None
+
+
+def misreading(path: Path, older: str) -> str | None:
+    """What was wrong with the store of that name, if the one at `path` takes its place."""
+    return read_manifest(path).get("replaces", {}).get(older)
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

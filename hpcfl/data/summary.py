@@ -1,5 +1,6 @@
 """What a store holds, in words and as a picture."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ from hpcfl.data.dataset import some
 from hpcfl.data.store import Store
 
 _CLIENTS_LISTED, _CLIENTS_DRAWN, _CLASSES_DRAWN, _SAMPLES_DRAWN = 10, 100, 12, 8
+_COLUMNS_LISTED = 50
+"""More neighbours than this that were read alike get one line."""
 
 
 def _cells(store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -52,7 +55,17 @@ def describe(place: str, store: Store) -> str:
             own = own[np.argsort(-counts[own], kind="stable")]
             held = [f"{store.classes[classes[k]]} ({counts[k]:,})" for k in own]
             lines[f"client {client}"] = f"{sizes[client]:,} samples: {some(held, 4)}"
-    rows = (f"  {name:<17}{text}" for name, text in lines.items())
+    for client, name in enumerate(store.client_names[:_CLIENTS_LISTED]):
+        held_by = lines.get(f"client {client}", f"{sizes[client]:,} samples")
+        lines[f"client {client}"] = held_by if name == str(client) else f"{name}, {held_by}"
+    if store.form:
+        lines["table"] = store.form
+    rows = [f"  {name:<17}{text}" for name, text in lines.items()]
+    for text, run in itertools.groupby(store.columns, key=lambda column: column[1]):
+        names = [name for name, _ in run]
+        if len(names) > _COLUMNS_LISTED:
+            names = [f"{names[0]} to {names[-1]} ({len(names):,} columns)"]
+        rows += [f"  {f'column {name}':<16} {text}" for name in names]
     return "\n".join(map(_printable, [f"{place}: {store.path}", *rows]))
 
 

@@ -68,6 +68,11 @@ def whole_number(word: str) -> int | None:
     return int(re.split("[.,]", word)[0]) if _WHOLE.fullmatch(word) else None
 
 
+def as_category(word: str) -> str:
+    """One export writes the code 3 as `3`, and another as `3.0`."""
+    return word if (number := whole_number(word)) is None else str(number)
+
+
 def near_twins(words: Iterable[str]) -> tuple[str, str] | None:
     """Single letters are exempt: `a` and `A` are two classes of handwriting."""
     seen: dict[str, str] = {}

@@ -1,12 +1,14 @@
 """Refuse to mix a run with another config or other data, and show the difference."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from hpcfl.config.defaults import with_defaults
 from hpcfl.config.overrides import differences
 from hpcfl.config.schema import Config, roles
 from hpcfl.data.names import NAMED_SETS
+from hpcfl.data.store import misreading
 from hpcfl.errors import InputError
 from hpcfl.options import Role
 from hpcfl.runs.handover import handover
@@ -39,9 +41,19 @@ def require_same_pretraining(run: Run, config: Config) -> None:
         raise InputError("target.dataset: is required for fine-tuning; give it a value")
 
 
-def require_same_data(run: Run, data: Mapping[str, str]) -> None:
+def require_same_data(
+    run: Run, data: Mapping[str, str], stores: Mapping[str, Path] | None = None
+) -> None:
     before = run.record["data"]
     for place, identity in data.items():
+        if (
+            stores
+            and place in stores
+            and (fault := misreading(stores[place], before.get(place, "")))
+        ):
+            raise InputError(
+                f"{place}: version 0.1.0 misread it for {run.path} ({fault}); choose another folder"
+            )
         if before.get(place) != identity:
             raise InputError(
                 f"{place}: its content has changed since {run.path} was run with it; "

@@ -24,6 +24,7 @@ from hpcfl.experiment.compatibility import (
 from hpcfl.experiment.kernels import refuse_conflict, settle_kernels, settled_by_parent
 from hpcfl.experiment.progress import Display
 from hpcfl.experiment.setup import Prepared, set_up
+from hpcfl.experiment.stores import Stores, gather_stores
 from hpcfl.files import file_digest
 from hpcfl.models.pretrained import fetch
 from hpcfl.mpi.faults import guard
@@ -100,7 +101,7 @@ class Experiment:
         assembly = assembly.with_engine(**dict(engine))
         with occupy(engine, world) as hardware, importing_from(assembly.scope):
             prepared = set_up(
-                assembly, stores, init, parent, hardware, world, self._clock, self._display
+                assembly, stores.paths, init, parent, hardware, world, self._clock, self._display
             )
             for line in (*kernels.lines, *(f"warning: {text}" for text in kernels.warnings)):
                 self._display.say(line)
@@ -108,7 +109,8 @@ class Experiment:
             folder.share_claim(world.first(lambda: folder.claim(saved, before)))
             with signals.deferred():
                 settings, record = prepared.config.settings(), {**prepared.facts, **record}
-                world.first(lambda: folder.begin(settings, record, self._copies))
+                features = stores.features.model_dump() if stores.features else None
+                world.first(lambda: folder.begin(settings, record, self._copies, features))
                 result = self._result = self._blank_result(assembly.parts.task, hardware)
             self._pretrain(prepared, parent, result, signals)
             result.warnings = [*result.warnings, *kernels.warnings]
@@ -127,7 +129,7 @@ class Experiment:
 
     def _admit(
         self, assembly: Assembly, parent: Run | None, resumes: bool
-    ) -> tuple[dict[str, Path], Path | None, dict[str, Any]]:
+    ) -> tuple[Stores, Path | None, dict[str, Any]]:
         """Get the stores and starting weights, and refuse anything that differs from before."""
         request, config, run = self._request, assembly.config, self.folder.run
         hashes = code.digests(request.settings, request.digests)
@@ -140,20 +142,21 @@ class Experiment:
                 code.require_same(earlier, hashes)
         for text in config.idle_options():
             self._display.say(f"warning: {text}")
-        stores = assembly.prepare_stores(with_source=parent is None)
+        stores = gather_stores(assembly, parent, run if resumes else None)
         init = fetch(config.model.init) if config.model.init else None
-        data = {place: path.name for place, path in stores.items()}
+        data = {place: path.name for place, path in stores.paths.items()}
         if init:
             data["model.init"] = file_digest(init)
         if parent:
             require_same_data(parent, {k: v for k, v in data.items() if k == "model.init"})
             before, now = data_tables(parent.config), data_tables(config.settings())
-            for place in before.keys() & stores.keys():
+            for place in before.keys() & stores.paths.keys():
                 if data[place] == parent.record["data"].get(place):
                     require_one_name(place, before[place]["dataset"], now[place]["dataset"])
             data["source"] = parent.record["data"]["source"]
         if resumes:
-            require_same_data(run, data)
+            kept = {place: name for place, name in data.items() if place not in stores.corrected}
+            require_same_data(run, kept, stores.paths)
         return stores, init, {"code": hashes, "data": data}
 
     def _is_over(self, saved: dict[str, Any], result: Result, rounds: int) -> bool:

@@ -74,7 +74,11 @@ class RunFolder:
             self._claim.release()
 
     def begin(
-        self, settings: Mapping[str, Any], record: Mapping[str, Any], copies: Mapping[str, Path]
+        self,
+        settings: Mapping[str, Any],
+        record: Mapping[str, Any],
+        copies: Mapping[str, Path],
+        features: Mapping[str, Any] | None = None,
     ) -> None:
         """`copies` says where to read a file that the config names, if not at its own path."""
         code.keep_copies(self.run, record["code"], copies)
@@ -84,7 +88,9 @@ class RunFolder:
         stale = [self.path / name for name in ("result.json", "error.log")]
         for path in (*stale, *self.path.glob(".[!.]*.????????.tmp")):
             path.unlink(missing_ok=True)
-        write_json(self.path / "run.json", {"format": FORMAT, **record})
+        if features:
+            write_json(self.path / "features.json", features)
+        write_json(self.path / "run.json", {"format": FORMAT, **record, "features": bool(features)})
         write_whole(self.path / "config.toml", tomli_w.dumps(settings))
 
     def rewind(self, round: int) -> int:

@@ -106,6 +106,14 @@ def open_run(path: Path) -> Run:
     return run
 
 
+def saved_features(run: Run) -> dict[str, Any]:
+    """features.json: how rows become the model's input. It is empty if they just pass."""
+    features: dict[str, Any] = run._read("features.json", _table)
+    if run.record.get("features") and not features:
+        raise InputError(f"{run.path} has lost its features.json; restore it, or pretrain again")
+    return features
+
+
 def result_of(run: Run) -> Result:
     return Result.from_json(run.result)
 

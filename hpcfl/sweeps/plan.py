@@ -90,8 +90,9 @@ def prepare(runs: Sequence[SweepRun], ledger: Ledger, states: Mapping[str, str])
     rehearsed = set()
     for run in runs:
         settings, begun = run.assembly.config.settings(), Run(run.request.out)
-        size = run.assembly.config.input.size
-        data = _digest([data_tables(settings), settings["partition"], settings["task"], size])
+        data = _digest(
+            [data_tables(settings), settings["partition"], settings["task"], settings["input"]]
+        )
         # Runs that differ only in their seeds and in the size of a real number are of one kind.
         config = run.entry.config.items()
         kind = _digest(
@@ -104,12 +105,13 @@ def prepare(runs: Sequence[SweepRun], ledger: Ledger, states: Mapping[str, str])
                     store, name = built[data][place], table["dataset"]
                     require_one_name(place, names.setdefault(store, name), name)
             if seen := begun.record.get("data"):  # No target, if its shared pretraining diverged.
-                require_same_data(begun, {k: v.name for k, v in built[data].items() if k in seen})
+                stores = {place: path for place, path in built[data].items() if place in seen}
+                require_same_data(begun, {k: v.name for k, v in stores.items()}, stores)
             if states[run.entry.folder] in OVER + ACTIVE:
                 continue
             for folder in pretrained[run.entry.pretraining]:
                 if (other := Run(ledger.folder / folder)).record:
-                    require_same_data(other, {"source": built[data]["source"].name})
+                    require_same_data(other, {"source": built[data]["source"].name}, built[data])
             if kind not in rehearsed:
                 rehearse(run.assembly, built[data])
                 rehearsed.add(kind)

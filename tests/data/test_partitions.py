@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from data.stores import build, labels, npz, refusal, whole
 
-from hpcfl.data.partitions import PartitionOptions, assign
+from hpcfl.data.partitions import PartitionOptions
+from hpcfl.data.schemes import assign
 from hpcfl.errors import InputError
 
 GIVEN = {"scheme": "given"}

@@ -6,6 +6,8 @@ from hpcfl.data.readers.own import Reader, find_own
 from hpcfl.data.reading import Reading
 from hpcfl.errors import InputError
 
+__all__ = ["Reader", "find_reader"]
+
 
 def find_reader(reading: Reading) -> Reader:
     """Downloads what is missing, but reads nothing yet."""

@@ -2,9 +2,10 @@
 
 import functools
 import math
+import re
 import tokenize
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import h5py
@@ -25,20 +26,24 @@ from hpcfl.errors import InputError
 from hpcfl.options import suggest
 
 
-def assign_roles(names: Iterable[str], reading: Reading, origin: object) -> dict[str, str]:
+def assign_roles(names: Collection[str], reading: Reading, origin: object) -> dict[str, str]:
     """{name in the store: name in the file}, for one split's arrays."""
     ignored = {key(name) for name in listed(reading.options.ignore)}
     rest, roles = [name for name in names if key(name) not in ignored], {}
+    if ignored and ignored <= set(map(key, names)):
+        reading.use("ignore")
     named = {"y": ("label", reading.options.label), "client": ("client", reading.options.client)}
     for role in ("y", "client", "domain", "x"):
         option, given = named.get(role, ("", None))
-        usual = [key(given)] if given else [role, *ROLES[role]]
+        usual = [key(given)] if given not in (None, "") else [role, *ROLES[role]]
         if found := [name for word in usual for name in rest if key(name) == word]:
             roles[role] = found[0]
             rest.remove(found[0])
-        elif given and role == "y":
+            if option:
+                reading.use(option)
+        elif given not in (None, "") and role == "y":
             raise InputError(
-                f"{reading.place}.{option}: {origin} has no {given}; {suggest(given, rest)}"
+                f"{reading.place}.{option}: {origin} has no {given}; {suggest(str(given), rest)}"
             )
     return {name: name for name in rest} | roles
 
@@ -71,7 +76,38 @@ def gather(origin: str, loaders: Mapping[str, Callable[[], Rows]], reading: Read
 
 
 def read_npz(file: File, reading: Reading) -> Dataset:
-    return read_npy_files(str(file), open_archive(file), reading)
+    members = open_archive(file)
+    if len(members) == 1 and isinstance(arrays := _table_of_arrays(*members.values()), dict):
+        loaders = {str(k): functools.partial(_plain, v, f"{file}: {k}") for k, v in arrays.items()}
+        return gather(str(file), loaders, reading)
+    return read_npy_files(str(file), members, reading)
+
+
+def _table_of_arrays(member: File) -> Any:
+    """PFLlib saves one dict, which numpy pickles."""
+    content = load_npy(member)
+    return content.item() if isinstance(content, np.ndarray) and not content.ndim else None
+
+
+def _plain(value: Any, place: str) -> np.ndarray:
+    try:
+        return without_objects(np.asarray(value), place)
+    except ValueError:
+        raise InputError(f"{place} has rows of different shapes; make them alike") from None
+
+
+def load_npz(file: File) -> Any:
+    """Whole, by name, or the one array that it holds."""
+    arrays = {name.removesuffix(".npy"): load_npy(one) for name, one in open_archive(file).items()}
+    if len(arrays) == 1:
+        return next(iter(arrays.values()))
+    return {re.sub(r"^arr_(?=\d+$)", "", name): array for name, array in arrays.items()}
+
+
+def load_npy(file: File) -> Any:
+    """Whole, and with any lists and dicts that it holds."""
+    content = _read_npy(file, objects=True)
+    return content[:] if isinstance(content, Spool) else content
 
 
 def read_npy_files(origin: str, tree: Tree, reading: Reading) -> Dataset:
@@ -83,14 +119,15 @@ def read_npy_files(origin: str, tree: Tree, reading: Reading) -> Dataset:
     return gather(origin, loaders, reading)
 
 
-def _read_npy(file: File) -> Rows:
+def _read_npy(file: File, objects: bool = False) -> Rows:
     with guard(file, SyntaxError, TypeError, tokenize.TokenError), file.raw() as stream:
         old = npy.read_magic(stream) == (1, 0)
         shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
             stream
         )
         if dtype.hasobject:
-            return without_objects(np.asarray(pickles.load(stream, file)), str(file))
+            content = np.asarray(pickles.load(stream, file))
+            return content if objects else without_objects(content, str(file))
         if not shape or not math.prod(shape) * dtype.itemsize:
             return np.zeros(shape, dtype)
         stored = shape[::-1] if fortran else shape

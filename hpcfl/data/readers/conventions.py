@@ -14,11 +14,11 @@ ROLES = {
     "client": ("client", "client_id", "clients", "user", "user_id"),
     "domain": ("domain",),
 }
+ARRAYS = (".npz", ".mat", ".h5", ".hdf5", ".hdf")
 PARQUET = (".parquet", ".pq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-DELIMITED = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".asc", ".prn")
-DELIMITED += (".train", ".test", ".trn", ".tst")
-TABLES = (*DELIMITED, *PARQUET, *WORKBOOKS)
+_UCI = (".data", ".dat", ".train", ".test", ".trn", ".tst")
+TABLES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".asc", ".prn", *_UCI, *PARQUET, *WORKBOOKS)
 _PACKED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])", re.IGNORECASE)
 _JOINTS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=^[XxYy])(?=train|test|val)")
@@ -37,7 +37,8 @@ def take_split(name: str) -> tuple[str, str | None]:
 
 def split_of(path: str) -> str | None:
     """The split that a file's name gives, or else the nearest of its folders."""
-    return next((split for step in path.split("/")[::-1] if (split := take_split(step)[1])), None)
+    found = (split for step in path.split("/")[::-1] if (split := take_split(step)[1]))
+    return {".trn": "train", ".tst": "test"}.get(suffix_of(path)) or next(found, None)
 
 
 def suffix_of(path: str) -> str:
@@ -46,4 +47,5 @@ def suffix_of(path: str) -> str:
 
 
 def without_suffix(path: str) -> str:
-    return posixpath.splitext(_PACKED.sub("", path))[0]
+    bare = _PACKED.sub("", path)
+    return bare.rpartition(".")[0] if "." in posixpath.basename(bare) else bare

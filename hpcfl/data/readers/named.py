@@ -48,9 +48,10 @@ _OWN_NAME = {
 
 
 def find_named(reading: Reading) -> Reader:
-    name, place, given = reading.options.dataset, reading.place, reading.options.root
+    name, place = reading.options.dataset, reading.place
     if name in ("digits", "digits-m"):
         return Reader(name, {}, lambda: read_digits(name))
+    given = reading.use("root")
     root = Path(given).expanduser() if given else None
     if root and not root.exists():
         raise InputError(
@@ -147,13 +148,13 @@ def _read_archive(name: str, path: Path, reading: Reading) -> Dataset:
 
 
 def _read(name: str, origin: str, tree: Tree, reading: Reading) -> Dataset:
-    label = reading.options.label
+    label = str(reading.use("label") or "")
     if label and (name != "cifar100" or not label.startswith(("coarse", "fine"))):
         raise InputError(f'{reading.place}.label: only cifar100 has a choice, "coarse" or "fine"')
 
     def read(files: list[File]) -> Arrays:
         if name.startswith("cifar"):
-            return official.read_cifar(files, int(name[5:]), (label or "").startswith("coarse"))
+            return official.read_cifar(files, int(name[5:]), label.startswith("coarse"))
         if name.endswith("mnist"):
             return official.read_idx(*files)
         return official.read_svhn(*files) if name == "svhn" else official.read_usps(*files)
@@ -176,12 +177,14 @@ def _find_other_form(name: str, root: Path) -> Path | None:
 
 def _find_mnist_m(root: Path | None, reading: Reading) -> Reader:
     """Ganin's files where they are at hand. Otherwise it is built from MNIST and BSDS500."""
-    place, given = reading.place, reading.options.photos
+    place, given = reading.place, reading.use("photos")
     ganin = None if given else _find_other_form("mnist-m", root or folder_of("mnist-m"))
     if ganin and _sets_named_by(ganin) != {"mnist"}:
         if not (ganin / "mnist_m_train_labels.txt").is_file():
             _check_name("mnist-m", ganin, reading)
-        return replace(find_own(str(ganin), replace(reading, size=None)), resizes=False)
+        return replace(
+            find_own(str(ganin), replace(reading, size=None)), resizes=False, revised=False
+        )
     photos = Path(given).expanduser() if given else _find_photos(root or folder_of("bsds500"))
     if photos is None and root:
         raise InputError(

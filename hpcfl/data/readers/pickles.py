@@ -80,4 +80,8 @@ def load(stream: IO[bytes], name: object) -> Any:
 
 
 def _unwrap(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _unwrap(item) for name, item in value.items()}
+    if isinstance(value, list | tuple) and value and isinstance(value[0], _Array | dict):
+        return list(map(_unwrap, value))
     return value.value if isinstance(value, _Array) else value

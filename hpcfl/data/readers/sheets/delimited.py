@@ -1,6 +1,7 @@
 """CSV and its kin. pyarrow parses the text, a few megabytes at a time."""
 
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterator
@@ -22,7 +23,7 @@ from hpcfl.errors import InputError
 CHUNK = 1 << 22
 """Characters."""
 LONGEST_ROW = 1 << 24
-_SEPARATORS = "\t;|, "
+_SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _END = "\x04"
 """A row of this follows each chunk. If it does not come back, the chunk ended inside quotes."""
 
@@ -37,7 +38,9 @@ def open_delimited(file: File, reading: Reading, labels: Collection[str]) -> Ite
         rows = heads[header.separator][header.above :] or [[]]
         # Where every row ends in separators, pyarrow is told to expect them.
         width = max(len(header.names), int(np.median([len(cells) for cells in rows])))
-        yield Sheet(file, header.names, lambda: _blocks(text, header, width, file), header.written)
+        blocks = functools.partial(_blocks, text, header, width, file)
+        form = f"text, separated by {_SEPARATORS[header.separator]}; {header}"
+        yield Sheet(file, header.names, blocks, header.written, "line", form)
 
 
 def _line(text: IO[str], file: File) -> str:

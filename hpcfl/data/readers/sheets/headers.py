@@ -28,6 +28,9 @@ class Header:
     """Up to the last column that has one."""
     written: bool = True
 
+    def __str__(self) -> str:
+        return f"the header is line {self.above}" if self.written else "there is no header"
+
 
 def find_header(
     heads: Mapping[str, Lines], file: File, reading: Reading, labels: Collection[str]

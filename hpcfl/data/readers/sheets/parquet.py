@@ -34,4 +34,4 @@ def open_parquet(file: File, reading: Reading, labels: Collection[str]) -> Itera
                     yield Block(done + 1 + np.arange(len(batch)), batch.columns)
                 done += len(batch)
 
-        yield Sheet(file, [name.strip() for name in names], blocks, unit="row")
+        yield Sheet(file, [name.strip() for name in names], blocks, unit="row", form="Parquet")

@@ -39,6 +39,8 @@ class Sheet:
     """From the top at each call, without blank rows and repeats of the header. None is empty."""
     has_header: bool = True
     unit: str = "line"
+    form: str = ""
+    """How the file was taken apart, in words."""
 
     def where(self, line: int, column: int) -> str:
         return f"{self.file}, {self.unit} {line}, column {self.names[column]}"

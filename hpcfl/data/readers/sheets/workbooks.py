@@ -1,5 +1,6 @@
 """Excel and OpenDocument workbooks. Formulas are read as the values that were saved with them."""
 
+import functools
 import io
 import itertools
 from collections.abc import Collection, Iterator
@@ -30,9 +31,9 @@ def open_workbook(file: File, reading: Reading, labels: Collection[str]) -> Iter
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         page = _choose(book, file, reading, labels)
         header = find_header({"": _head(page)}, file, reading, labels)
-        yield Sheet(
-            file, header.names, lambda: _blocks(page, header, reading), header.written, "row"
-        )
+        blocks = functools.partial(_blocks, page, header, reading)
+        form = f"the sheet {page.name}; {header}"
+        yield Sheet(file, header.names, blocks, header.written, "row", form)
 
 
 def _choose(book: Any, file: File, reading: Reading, labels: Collection[str]) -> Any:
@@ -58,7 +59,13 @@ def _choose(book: Any, file: File, reading: Reading, labels: Collection[str]) ->
 def _rows(page: Any) -> Iterator[list[str]]:
     """From the sheet's first row, and its first column that holds anything."""
     for row in page.iter_rows() if page.height else ():
-        yield [str(cell).removesuffix(".0") if type(cell) is float else str(cell) for cell in row]
+        yield [_written(cell) if type(cell) is float else str(cell) for cell in row]
+
+
+def _written(number: float) -> str:
+    """1.234 gets a fourth decimal, so that it cannot be taken for thousands."""
+    text = str(number).removesuffix(".0")
+    return f"{text}0" if text[-4:-3] == "." and text[-3:].isdigit() else text
 
 
 def _head(page: Any) -> list[list[str]]:

@@ -1,0 +1,116 @@
+"""What each column of a table is for."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from hpcfl.data.columns import Column
+from hpcfl.data.dataset import some
+from hpcfl.data.options import listed
+from hpcfl.data.readers.conventions import ROLES
+from hpcfl.data.readers.sheets.sheet import Sheet
+from hpcfl.data.reading import Reading
+from hpcfl.data.words import key
+from hpcfl.errors import InputError
+from hpcfl.options import suggest
+
+_MEANINGS = {"y": "the label", "client": "the client", "domain": "the domain", "split": "the split"}
+
+
+@dataclass(frozen=True)
+class Roles:
+    tags: dict[str, int]
+    """The place of `y`, `client`, `domain` and `split`, where the table has them."""
+    features: dict[int, Column]
+    others: dict[str, str]
+    """What became of each column that is no feature, in words."""
+    surplus: bool
+    """Whether a target has columns that the source has not."""
+
+
+def label_names(reading: Reading) -> set[str]:
+    return set(ROLES["y"]) if reading.options.label is None else {key(reading.options.label)}
+
+
+def distinct_names(names: list[str], reading: Reading) -> list[str]:
+    """As pandas has it, the second `age` is `age.1`, and `Unnamed: 0` is no name."""
+    names = ["" if name.startswith("Unnamed: ") else name for name in names]
+    taken, counts, renamed = set(map(key, names)), Counter[str](), []
+    for slot, name in enumerate(names):
+        counts[key(name)] += 1
+        if name and counts[key(name)] > 1:
+            tries = (f"{name}.{k}" for k in range(counts[key(name)] - 1, 2 * len(names)))
+            names[slot] = next(new for new in tries if key(new) not in taken)
+            taken.add(key(names[slot]))
+            renamed.append(names[slot])
+    if renamed:
+        reading.note(f"columns with repeated names are called {some(renamed, 5)}")
+    return names
+
+
+def assign_roles(sheet: Sheet, reading: Reading, labelled: bool) -> Roles:
+    """Columns without a name are taken for row numbers."""
+    place, names = reading.place, sheet.names
+    every = {key(name): slot for slot, name in enumerate(names) if name}
+
+    def named_by(option: str) -> list[str]:
+        for name in listed(given := reading.use(option)):
+            if key(name) not in every:
+                raise InputError(
+                    f"{place}.{option}: {sheet.file} has no column {name}; "
+                    f"{suggest(str(name), list(every)[:100])}"
+                )
+        return list(map(key, listed(given)))
+
+    ignored, declared = named_by("ignore"), named_by("categorical")
+    free = {name: slot for name, slot in every.items() if name not in ignored}
+    others, tags = {names[every[name]]: f"left out by {place}.ignore" for name in ignored}, {}
+    for role, option in {"y": "label", "client": "client", "domain": "", "split": ""}.items():
+        if role == "y" and not labelled:
+            continue
+        given = named_by(option) if option else []
+        usual = given or list(ROLES.get(role, [role]))
+        found = [name for name in usual if name in free]
+        if (len(found) > 1 and found[0] != usual[0]) or (not found and (given or role == "y")):
+            choice = " or ".join(found) or f"any of {some(list(free), 20)}"
+            raise InputError(f"{sheet.file}: the column could be {choice}; set {place}.{option}")
+        if found and f"{found[0]}.1" in free and role in ("y", "client"):
+            raise InputError(
+                f"{sheet.file} has two columns called {names[free[found[0]]]}; leave the second "
+                f"out with {place}.ignore = {found[0] + '.1'!r}, or rename one"
+            )
+        if found:
+            tags[role] = free.pop(found[0])
+            others[names[tags[role]]] = _MEANINGS[role] + ", by its name" * (not given)
+    if unfit := [name for name in declared if name not in free and every[name] != tags.get("y")]:
+        raise InputError(f"{place}.categorical: {unfit[0]} is not among the features; remove it")
+    features = {slot: Column(names[slot], name in declared) for name, slot in free.items()}
+    surplus = _match_source(features, sheet, reading)
+    others |= dict.fromkeys(surplus, "left out: the source has no such feature")
+    if not features:
+        raise InputError(f"{sheet.file} has no column of features; add some")
+    for slot in range(1, max(*features, *tags.values(), 0)):
+        if not names[slot]:
+            reading.note(f"column {slot + 1} has no name, and is left out")
+    for name in sorted({key(c.name) for c in features.values()} & {"id", "index", "row"}):
+        reading.note(f"the column {name} counts as a feature; {place}.ignore leaves it out")
+    return Roles(tags, features, others, bool(surplus))
+
+
+def _match_source(features: dict[int, Column], sheet: Sheet, reading: Reading) -> list[str]:
+    """Leave a target the source's columns, of the source's kinds. Returns its other ones."""
+    if not (reading.source and reading.source.columns):
+        return []
+    wanted = {key(feature.name): feature for feature in reading.source.columns}
+    own = {key(column.name): slot for slot, column in features.items()}
+    surplus = [features.pop(slot).name for name, slot in own.items() if name not in wanted]
+    if absent := [feature.name for name, feature in wanted.items() if name not in own]:
+        instead = f"; it has {some(surplus)} instead" if surplus else ""
+        raise InputError(
+            f"{reading.place}: columns are matched by name, and {sheet.file} lacks the source's "
+            f"{some(absent)}{instead}. Name them alike, or leave them out with source.ignore"
+        )
+    for name, feature in wanted.items():
+        features[own[name]].inherited = feature.categories is not None
+    if surplus:
+        reading.note(f"left out, as the source has no such feature: {some(surplus)}")
+    return surplus
