@@ -12,7 +12,7 @@ from hpcfl.data.words import key
 from hpcfl.errors import InputError
 
 LINES_SEARCHED = 100
-_NUMBER = re.compile(r"[+\-\u2212]?[.,]?\d[\d.,]*([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"(?i)[+\-\u2212]?[.,]?\d[\d.,']*(e[+-]?\d+)?|true|false")
 _GAPS = ("", "?", "na", "nan")
 
 Lines = list[list[str]]
@@ -45,7 +45,9 @@ def find_header(
     else:
         header = _first_line(heads, asked)
         if asked == "auto" and not header.written:
-            reading.note(f"{_kind(file)} has no header, it seems; {reading.place}.header says so")
+            reading.note(
+                f"{_file_name(file)} has no header, it seems; {reading.place}.header says so"
+            )
     lines = heads[header.separator]
     if titles := [cells for cells in lines[: header.above - header.written] if cells]:
         start = " ".join(titles[0])[:40]
@@ -53,7 +55,7 @@ def find_header(
     return _with_row_names(header, [cells for cells in lines[header.above :] if cells])
 
 
-def _kind(file: File) -> str:
+def _file_name(file: File) -> str:
     return file.name.rpartition("/")[2]
 
 
@@ -72,22 +74,27 @@ def _names(cells: list[str]) -> list[str]:
 def _line_with(
     labels: Collection[str], heads: Mapping[str, Lines], file: File, reading: Reading
 ) -> Header:
-    """The widest of the lines that name a label column, since a title may name one too."""
-    found: list[tuple[tuple[bool, int, int], Header, bool]] = []
+    """The first of the widest lines that name a label column, since a title may name one too."""
+    found = []
     for separator, lines in heads.items():
-        for number, cells in enumerate(lines):
+        for number, cells in enumerate(lines, start=1):
             names = _names(cells[1:] if separator == " " and cells[:1] == ["#"] else cells)
             if sum(map(bool, names)) > 1 and not set(labels).isdisjoint(map(key, names)):
-                header = Header(number + 1, separator, names)
-                rank = (separator == " ", -sum(map(bool, names)), number)
-                found.append((rank, header, _is_a_row(cells, lines[number + 1 :], labels)))
-    place, asked = reading.place, reading.options.header
-    if sure := [(rank, header) for rank, header, is_a_row in found if not is_a_row]:
-        return min(sure, key=lambda pair: pair[0])[1]
-    if found and asked is True:
-        return min(found, key=lambda entry: entry[0][::2])[1]
-    first = _first_line(heads, "auto")
-    if asked == "auto" and (found or not first.written):
+                rank = (separator == " ", -sum(map(bool, names[1:])), number)
+                found.append((rank, Header(number, separator, names)))
+    # A row may name it too, and is wider than a header with nameless columns.
+    found.sort(key=lambda entry: entry[0])
+    top = min((rank[::2] for rank, _ in found), default=None)
+    for rank, header in found:
+        lines = heads[header.separator]
+        if not _is_a_row(lines[header.above - 1], lines[header.above :], labels):
+            return header
+        if rank[::2] == top:
+            if _is_header_after_all(header, lines, file, reading):
+                return header
+            break
+    first, place = _first_line(heads, "auto"), reading.place
+    if found or (reading.options.header == "auto" and not first.written):
         raise InputError(
             f"{file} seems to have no header. If so, set {place}.header = false, and set "
             f"{place}.label to the number of the labels' column, from 1 to {len(first.names)}. "
@@ -101,11 +108,32 @@ def _line_with(
 
 
 def _is_a_row(cells: list[str], below: Lines, labels: Collection[str]) -> bool:
-    """Whether a line names a label column by chance, as a row does that holds a 5 or a `y`."""
+    """Whether a line may name a label column by chance, as a row does that holds a 5 or a `y`."""
     column = next(k for k, name in enumerate(_names(cells)) if key(name) in labels)
-    others = (line for line in below if line != cells and len(line) > column)
-    by_chance = _NUMBER.fullmatch(cells[column]) or any(o[column] == cells[column] for o in others)
+    by_chance = _NUMBER.fullmatch(cells[column]) or column in _recurring(cells, below)
     return bool(by_chance) and not _stands_out(cells, below)
+
+
+def _recurring(cells: list[str], below: Lines) -> set[int]:
+    """The columns in which a later row has the same cell."""
+    rows = (enumerate(zip(cells, line, strict=False)) for line in below if line != cells)
+    return {column for row in rows for column, (cell, other) in row if cell and cell == other}
+
+
+def _is_header_after_all(header: Header, lines: Lines, file: File, reading: Reading) -> bool:
+    """Columns may be named by numbers, such as years or wavelengths."""
+    if reading.options.header is True:
+        return True
+    cells, above = lines[header.above - 1], lines[: header.above - 1]
+    words = [k for k in _recurring(cells, lines[header.above :]) if not _NUMBER.fullmatch(cells[k])]
+    first = len(cells) == 2 or all(len(line) < len(cells) for line in above)
+    if isinstance(reading.options.label, int) or len(words) > 1 or not first:
+        return False
+    reading.note(
+        f"line {header.above} of {_file_name(file)} is taken for the header, though it looks like a "
+        f"row; set {reading.place}.header to true or false"
+    )
+    return True
 
 
 def _stands_out(cells: list[str], below: Lines) -> bool:
@@ -144,9 +172,8 @@ def _first_line(heads: Mapping[str, Lines], asked: bool | str) -> Header:
     start = next(rows, 0)
     cells, below = lines[start], lines[start + 1 :]
     if asked == "auto":
-        recurs = any(a == b for line in below for a, b in zip(cells, line, strict=False))
         numbers = any(map(_NUMBER.fullmatch, cells))
-        asked = _stands_out(cells, below) or not (numbers or recurs)
+        asked = _stands_out(cells, below) or not (numbers or _recurring(cells, below))
     if asked:
         return Header(start + 1, separator, _names(cells))
     widths = Counter(len(cells) for cells in lines[start:] if cells and cells[0][:1] != "#")
