@@ -1,162 +1,132 @@
-"""Image files, labelled by the folders that hold them or by list files."""
+"""Image files, labelled by the folders that hold them, by tables or by lists."""
 
+import contextlib
 import posixpath
-import re
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 
-import numpy as np
-
-from hpcfl.data.dataset import UNSPLIT, Arrays, Dataset, some
+from hpcfl.data.dataset import Dataset, some
 from hpcfl.data.readers.conventions import take_split
-from hpcfl.data.readers.pictures import SUFFIXES, read_pictures
-from hpcfl.data.readers.text import open_text
-from hpcfl.data.readers.tree import File, Tree, plain_name
+from hpcfl.data.readers.images.classes import (
+    by_class_folders,
+    by_site_folders,
+    check_classes,
+    unlabelled_tests,
+)
+from hpcfl.data.readers.images.index import ImageIndex
+from hpcfl.data.readers.images.lists import find_lists, read_lists
+from hpcfl.data.readers.images.names import could_be_classes, is_client
+from hpcfl.data.readers.images.samples import (
+    Sample,
+    note_unlabelled,
+    read_samples,
+    unsplit_if_all_train,
+)
+from hpcfl.data.readers.images.search import may_name_images, possible_tables
+from hpcfl.data.readers.images.tiny_imagenet import by_tiny_imagenet
+from hpcfl.data.readers.pictures import pictures_in
+from hpcfl.data.readers.tree import Tree
 from hpcfl.data.reading import Reading
 from hpcfl.errors import InputError
 
-_ENTRY = re.compile(
-    rf"(.+(?:{'|'.join(map(re.escape, SUFFIXES))}))[\s,;]+([^\s,;]+)", re.IGNORECASE
-)
-
-
-@dataclass(frozen=True, slots=True)
-class _Sample:
-    file: File
-    split: str
-    label: str
-    domain: str
-
-
-def pictures_in(tree: Tree) -> list[str]:
-    return [name for name in tree if name.lower().endswith(SUFFIXES)]
+__all__ = ["find_lists", "pictures_in", "read_images", "read_lists"]
 
 
 def read_images(origin: str, tree: Tree, reading: Reading) -> Dataset:
-    return read_folders(origin, tree, reading)
-
-
-def read_folders(origin: str, tree: Tree, reading: Reading) -> Dataset:
-    """`CLASS/`, below an optional `DOMAIN/` and an optional split, in either order."""
-    paths = {name: name.split("/")[:-1] for name in pictures_in(tree)}
-    depth = Counter(map(len, paths.values())).most_common(1)[0][0]
-    if not depth:
-        raise InputError(f"{origin} has images but no classes; put them in a folder for each class")
-    placed = {name: steps for name, steps in paths.items() if len(steps) == depth}
-    top = len(posixpath.commonpath(["/".join(s[:-1]) for s in placed.values()]).split("/"))
-    top = top if depth > 1 and len({steps[0] for steps in placed.values()}) == 1 else 0
-    for name, steps in paths.items():
-        if len(steps) != depth and len(steps) > top:
-            raise InputError(
-                f"{tree[name]} is {len(steps)} folder(s) deep, and most images {depth}, such as "
-                f"{next(iter(placed))}; move it into its class's folder, or remove it"
-            )
-    levels = [{steps[level] for steps in placed.values()} for level in range(depth - 1)]
-    meanings = [{folder: take_split(folder)[1] for folder in level} for level in levels]
-    varied = [k for k, level in enumerate(levels) if len(level) > 1]
-    at = next((k for k in varied if len(set(meanings[k].values()) - {None}) > 1), None)
-    domains = [k for k in varied if k != at]
-    if len(domains) > 1 or (at is None and _are_splits({s[-1] for s in placed.values()})):
-        raise InputError(
-            f"{origin}: the folders of {next(iter(placed))} cannot be read as split, domain and "
-            "class; arrange the images as [DOMAIN/][train or test/]CLASS/FILE"
+    pictures, plainly = pictures_in(tree), list[Sample]()
+    with contextlib.suppress(InputError):
+        plainly = by_class_folders(origin, tree, pictures)
+    if samples := by_tiny_imagenet(tree, pictures):
+        reading.note("this is read as Tiny-ImageNet, with the labels in val_annotations.txt")
+        note_unlabelled(sorted(set(pictures) - {sample.path for sample in samples}), reading)
+    else:
+        samples = _by_tables(origin, tree, plainly, reading) or _by_folders(
+            origin, tree, plainly, reading
         )
-    # Folders such as photo_train and sketch_train name a domain as well as a split.
-    named = [] if at is None else [split for split in meanings[at].values() if split]
-    samples, joint = [], len(named) > len(set(named)) and not domains
-    for name, steps in placed.items():
-        if split := UNSPLIT if at is None else meanings[at][steps[at]]:
-            domain = steps[domains[0]] if domains else ""
-            if joint and at is not None:
-                domain = take_split(steps[at])[0] or steps[at]
-            samples.append(_Sample(tree[name], split, steps[-1], domain))
-    used = {sample.file.name for sample in samples}
-    if others := [name for name, file in tree.items() if file.name not in used]:
-        reading.notes.append(f"passed over, as no images of a class: {some(others, 3)}")
-    _note_domains(origin, samples, reading)
-    return _read(origin, samples, reading)
+    if plainly and {replace(sample, site="") for sample in samples} == set(plainly):
+        sites = {sample.path: sample.site for sample in samples}
+        samples = [replace(sample, site=sites[sample.path]) for sample in plainly]
+    elif plainly:
+        reading.corrections.append("not all the image folders are classes, domains and splits")
+    return read_samples(origin, tree, samples, reading)
 
 
-def _note_domains(origin: str, samples: list[_Sample], reading: Reading) -> None:
-    """Classes with folders inside them look just like domains with classes inside them."""
-    pairs = {(sample.domain, sample.label) for sample in samples}
-    domains, classes = (sorted(set(names)) for names in zip(*pairs, strict=True))
-    if len(domains) < 2:
-        return
-    remedy = f"if the classes are {some(domains, 3)}, move the images up into those folders"
-    if len(classes) == 1:
-        raise InputError(f"{origin}: every image is in a folder called {classes[0]}; {remedy}")
-    note = f"the folders are read as DOMAIN/CLASS: {len(domains)} domains, {len(classes)} classes"
-    if len(pairs) == len(classes):
-        note += f". No class is in two domains; {remedy}"
-    reading.notes.append(note)
+def _by_folders(origin: str, tree: Tree, plainly: list[Sample], reading: Reading) -> list[Sample]:
+    """`plainly` is how `by_class_folders` reads all the images, if it can."""
+    pictures = pictures_in(tree)
+    skipped = set(unlabelled_tests(pictures))
+    note_unlabelled(sorted(skipped), reading)
+    pictures = [name for name in pictures if name not in skipped]
+    samples = by_site_folders(pictures) or []
+    if samples and _placings(samples) == _placings(plainly):
+        samples = [replace(old, site=new.site) for old, new in zip(plainly, samples, strict=True)]
+    elif samples:
+        sites = sorted({sample.site for sample in samples} - {""})
+        reading.note(
+            f"the folders {some(sites, 3)} are read as clients, with common test images"
+            if sites
+            else "the images that are not in a test or validation folder are for training"
+        )
+    elif skipped:
+        samples = unsplit_if_all_train(by_class_folders(origin, tree, pictures))
+    else:
+        samples = plainly or by_class_folders(origin, tree, pictures)
+    used = skipped | {sample.path for sample in samples}
+    if others := [name for name in tree if name not in used]:
+        reading.note(f"passed over, as no images of a class: {some(others, 3)}")
+    check_classes(origin, samples, reading)
+    return samples
 
 
-def _are_splits(folders: set[str]) -> bool:
-    return len(folders) > 1 and all(take_split(folder)[1] for folder in folders)
+def _placings(samples: list[Sample]) -> list[tuple[str, str]]:
+    return [(sample.path, sample.split) for sample in samples]
 
 
-def find_lists(tree: Tree) -> list[str]:
-    """Text files that are named for a split, and have `image label` on one of their first lines."""
-    lists = []
-    for name, file in tree.items():
-        if name.lower().endswith(".txt") and take_split(posixpath.basename(name))[1]:
-            with open_text(file) as text:
-                head = text.read(4096)
-            if not head.strip():
-                raise InputError(f"{file} is an empty list; fetch it again, or remove it")
-            if any(_ENTRY.fullmatch(line.strip()) for line in head.splitlines()):
-                lists.append(name)
-    return lists
+def _by_tables(
+    origin: str, tree: Tree, plainly: list[Sample], reading: Reading
+) -> list[Sample] | None:
+    """None if no table has a say. Class folders give way to a table only on request."""
+    pictures, options = pictures_in(tree), reading.options
+    if not (paths := possible_tables(tree, pictures)):
+        return None
+    index, classed = ImageIndex(pictures), _lie_in_classes(pictures, plainly)
+    unasked = classed and options.label is None and options.client is None
+    if unasked and not (paths := [path for path in paths if may_name_images(tree[path], index)]):
+        return None
+    # Plain folders are read without pyarrow, which is slow to import.
+    from hpcfl.data.readers.images.labelling import Labelling, note_disagreement
+    from hpcfl.data.readers.images.tables import load_tables
+
+    if unasked:
+        samples = _by_folders(origin, tree, plainly, reading)
+        for path in paths:
+            try:
+                tables = load_tables(tree, [path], index, replace(reading, notes=[], used=set()))
+            except InputError as error:
+                reading.note(f"the folders are taken for the classes, unchecked against {error}")
+            else:
+                note_disagreement(tables, samples, index, reading)
+        return samples
+    if not (tables := load_tables(tree, paths, index, reading)):
+        if not classed and (options.label is not None or not plainly):
+            raise InputError(
+                f"{origin} has no folder for each class, and no column of {some(paths, 3)} names "
+                f"its images, such as {pictures[0]}; add a column of their file names"
+            )
+        return None
+    labelling = Labelling(tree, tables, index, reading)
+    if classed and options.label is None:
+        samples = _by_folders(origin, tree, plainly, reading)
+        note_disagreement(tables, samples, index, reading)
+        return labelling.with_tags(samples, ("client",))
+    samples = labelling.samples()
+    domains = {sample.path: sample.domain for sample in plainly} if classed else {}
+    if not by_site_folders(pictures) and all(domains.get(s.path) and not s.domain for s in samples):
+        return [replace(sample, domain=domains[sample.path]) for sample in samples]
+    return samples
 
 
-def read_lists(origin: str, tree: Tree, lists: list[str], reading: Reading) -> Dataset:
-    """DomainNet's `DOMAIN_train.txt`, and the `mnist_m_train_labels.txt` of Ganin's MNIST-M."""
-    stems = {name: posixpath.basename(name)[:-4].removesuffix("_labels") for name in lists}
-    domains = {name: take_split(stem)[0].removesuffix("_kfold") for name, stem in stems.items()}
-    if len(set(domains.values())) == 1 and not reading.chooses_domains:
-        domains = dict.fromkeys(lists, "")
-    every = sorted(set(domains.values()) - {""})
-    chosen = reading.choose(every) if every else [""]
-    samples, seen = [], dict[str, tuple[str, str]]()
-    for name in (name for name in lists if domains[name] in chosen):
-        split, folder = take_split(stems[name])[1] or UNSPLIT, posixpath.dirname(name)
-        bases = [posixpath.join(folder, stems[name]), folder, posixpath.dirname(folder), ""]
-        with open_text(tree[name]) as text:
-            lines = [(number, line.strip()) for number, line in enumerate(text, start=1)]
-        for number, line in lines:
-            if not line or line.startswith("#") or line == "\x1a":
-                continue
-            place, entry = f"{tree[name]}, line {number}", _ENTRY.fullmatch(line)
-            if not entry:
-                raise InputError(f"{place}: needs an image's path and its label, got {line[:80]!r}")
-            relative = plain_name(entry[1].replace("\\", "/"))
-            paths = (posixpath.normpath(posixpath.join(base, relative)) for base in bases)
-            if (path := next((path for path in paths if path in tree), None)) is None:
-                raise InputError(f"{place}: there is no {entry[1]} in {origin}; put it there")
-            if (earlier := seen.setdefault(path, (split, place)))[0] != split:
-                raise InputError(
-                    f"{place}: {entry[1]} is in the {earlier[0]} split too ({earlier[1]}); "
-                    "list it once, or remove one of the lists"
-                )
-            samples.append(_Sample(tree[path], split, entry[2], domains[name]))
-    return _read(origin, samples, reading, every)
-
-
-def _read(
-    origin: str, samples: list[_Sample], reading: Reading, domains: list[str] | None = None
-) -> Dataset:
-    """Images of domains that were not asked for are never decoded."""
-    domains = domains or sorted({sample.domain for sample in samples} - {""})
-    chosen = set(reading.choose(domains)) if domains else {""}
-    splits: dict[str, list[_Sample]] = {}
-    for sample in samples:
-        if sample.domain in chosen:
-            splits.setdefault(sample.split, []).append(sample)
-    xs = read_pictures({k: [sample.file for sample in v] for k, v in splits.items()}, reading)
-    arrays: dict[str, Arrays] = {}
-    for split, members in splits.items():
-        arrays[split] = {"x": xs[split], "y": np.array([sample.label for sample in members])}
-        if domains:
-            arrays[split]["domain"] = np.array([sample.domain for sample in members])
-    return Dataset(origin, arrays, images=True, domains=domains)
+def _lie_in_classes(pictures: list[str], plainly: list[Sample]) -> bool:
+    """Whether the innermost folders could be the classes. Stray images do not count."""
+    paths = [sample.path for sample in plainly] or pictures
+    folders = {posixpath.basename(posixpath.dirname(path)) for path in paths}
+    return could_be_classes({folder for folder in folders if not is_client(take_split(folder)[0])})

@@ -3,13 +3,13 @@
 import io
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from hpcfl.data.readers.tree import File
+from hpcfl.data.readers.tree import File, Tree
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Spool
 from hpcfl.errors import InputError
@@ -33,6 +33,17 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _GREY = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _MOST_UNASKED = 256
 _ORIENTATION = 0x0112
+
+
+def pictures_in(tree: Tree) -> list[str]:
+    return [name for name in tree if name.lower().endswith(SUFFIXES)]
+
+
+def is_image(content: bytes) -> bool:
+    """By its first bytes, so a damaged image is one too."""
+    Image.init()
+    checks = (Image.OPEN[name][1] for name in _FORMATS if name in Image.OPEN)
+    return any(check and check(content[:16]) for check in checks)
 
 
 @contextmanager
@@ -76,8 +87,8 @@ def pixels(image: Image.Image, grey: bool, size: tuple[int, int] | None = None) 
     return np.asarray(image)[None] if grey else np.asarray(image).transpose(2, 0, 1)
 
 
-def read_pictures(splits: Mapping[str, Sequence[File]], reading: Reading) -> dict[str, Spool]:
-    """Grey only if every file is. The headers are read first, to settle the size."""
+def read_pictures(splits: Mapping[str, Iterable[File]], reading: Reading) -> dict[str, Spool]:
+    """Grey only if every file is. The files are gone through twice, first to settle the size."""
     sizes: Counter[tuple[int, int]] = Counter()
     grey = True
     for files in splits.values():

@@ -1,0 +1,85 @@
+"""What the names of image folders mean, where they are not classes."""
+
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+
+from hpcfl.data.readers.conventions import SPLITS, take_split
+
+_PLAIN = {"image", "images", "img", "imgs", "photos", "pictures", "pics", "jpg", "jpeg", "png"}
+_PLAIN |= {"data", "dataset", "set", "files", "input", "clients", "sites"}
+_SHARED = {"server", "global", "common", "shared", "central"}
+_PART = re.compile(
+    r"(?<![a-z])((part|batch|chunk|shard|folder|archive|download|images?|imgs?)[\W_]*\d+"
+    r"([\W_]*of[\W_]*\d+)?|(images?|imgs?)[\W_]*part[\W_]*[a-z])$",
+    re.IGNORECASE,
+)
+_CLIENT = re.compile(r"(client|site|hospital|cent(er|re)|node|party|silo)([\W_]*\d+|[\W_]\w)", re.I)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", name.lower()))
+
+
+def is_plain(folder: str) -> bool:
+    """Such as `images` and `train_set`, which say nothing of what is in the images."""
+    return _words(take_split(folder)[0]) <= _PLAIN
+
+
+def is_shared(folder: str) -> bool:
+    """Such as `server` and `global_test`, which are named for no client."""
+    return _words(take_split(folder)[0]) <= _PLAIN | _SHARED
+
+
+def is_part(folder: str) -> bool:
+    return bool(_PART.search(folder))
+
+
+def is_client(folder: str) -> bool:
+    return bool(_CLIENT.fullmatch(folder))
+
+
+def bare_split(folder: str) -> str | None:
+    """The split of `test` and `test_images`, but not of `test_tube`."""
+    return take_split(folder)[1] if is_shared(folder) else None
+
+
+def named_split(name: str) -> str | None:
+    """None for `train_and_test`, as for a name that has no split."""
+    rest, split = take_split(name)
+    return split if take_split(rest)[1] in (None, split) else None
+
+
+def could_be_classes(folders: Collection[str]) -> bool:
+    telling = [f for f in folders if not (is_plain(f) or is_part(f) or f.lower() in SPLITS)]
+    splits = all(take_split(folder)[1] for folder in folders)
+    return len(folders) > 1 and bool(telling) and not splits
+
+
+def top_of(folders: Iterable[str]) -> int:
+    """The number of steps that all these paths begin with."""
+    return len(os.path.commonprefix([steps_of(folder) for folder in folders]))  # noqa: RUF071
+
+
+def steps_of(folder: str) -> list[str]:
+    return folder.split("/") if folder else []
+
+
+def folder_splits(pictures: Iterable[str]) -> dict[str, str | None]:
+    """The split of each folder, by the outermost step that names one."""
+    folders = {posixpath.dirname(name) for name in pictures}
+    top, levels = top_of(folders), dict[int, set[str | None]]()
+    for folder in folders:
+        for level, step in enumerate(steps_of(folder)):
+            levels.setdefault(level, set()).add(named_split(step))
+
+    def split_at(level: int, step: str) -> str | None:
+        return named_split(step) if len(levels[level] - {None}) > 1 else bare_split(step)
+
+    return {
+        folder: next(
+            filter(None, (split_at(*at) for at in [*enumerate(steps_of(folder))][top:])), None
+        )
+        for folder in folders
+    }
