@@ -195,6 +195,8 @@ def test_class_folders_give_way_to_a_table_only_on_request(tmp_path, capsys):
         capsys.readouterr()
         assert whole(build(write(tmp_path, {"more.csv": text}))).tolist() == order
         assert ("taken for the classes" in "".join(capsys.readouterr())) == doubted
+    write(tmp_path, {"less.csv": table("id,age", "q{k},{odd}")})
+    assert "no column age in" in refusal(tmp_path, label="age")
     store = build(tmp_path, label="odd")
     assert labels(store) == (whole(store)[:, 0, 0, 0] % 2).tolist()
     store = build(tmp_path, {"scheme": "given"}, client="odd")
@@ -240,7 +242,7 @@ def test_a_folder_for_each_client_and_a_common_test_set(own, common, tmp_path):
         write(tmp_path / "set" / folder, images("{kind}/{k}.png", chosen))
     store = build(tmp_path, {"scheme": "given"})
     assert (by_client(store), shades(store, "test")) == ([ALL[:6], ALL[6:]], OTHERS)
-    assert shades(build(tmp_path, {"leave_out": "client_1"}), "train") == ALL[6:]
+    assert shades(build(tmp_path, {"scheme": "given", "leave_out": "client_1"}), "train") == ALL[6:]
 
 
 def test_clients_may_have_test_images_beside_the_common_ones(tmp_path):

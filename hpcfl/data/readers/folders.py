@@ -5,7 +5,6 @@ import posixpath
 from dataclasses import replace
 
 from hpcfl.data.dataset import Dataset, some
-from hpcfl.data.readers.conventions import take_split
 from hpcfl.data.readers.images.classes import (
     by_class_folders,
     by_site_folders,
@@ -14,7 +13,7 @@ from hpcfl.data.readers.images.classes import (
 )
 from hpcfl.data.readers.images.index import ImageIndex
 from hpcfl.data.readers.images.lists import find_lists, read_lists
-from hpcfl.data.readers.images.names import could_be_classes, is_client
+from hpcfl.data.readers.images.names import could_be_classes
 from hpcfl.data.readers.images.samples import (
     Sample,
     note_unlabelled,
@@ -100,14 +99,15 @@ def _by_tables(
         samples = _by_folders(origin, tree, plainly, reading)
         for path in paths:
             try:
-                tables = load_tables(tree, [path], index, replace(reading, notes=[], used=set()))
+                tables = load_tables(tree, [path], index, reading.aside())
             except InputError as error:
                 reading.note(f"the folders are taken for the classes, unchecked against {error}")
             else:
                 note_disagreement(tables, samples, index, reading)
         return samples
     if not (tables := load_tables(tree, paths, index, reading)):
-        if not classed and (options.label is not None or not plainly):
+        one_folder = len({sample.label for sample in plainly}) < 2
+        if not classed and (options.label is not None or one_folder):
             raise InputError(
                 f"{origin} has no folder for each class, and no column of {some(paths, 3)} names "
                 f"its images, such as {pictures[0]}; add a column of their file names"
@@ -129,4 +129,4 @@ def _lie_in_classes(pictures: list[str], plainly: list[Sample]) -> bool:
     """Whether the innermost folders could be the classes. Stray images do not count."""
     paths = [sample.path for sample in plainly] or pictures
     folders = {posixpath.basename(posixpath.dirname(path)) for path in paths}
-    return could_be_classes({folder for folder in folders if not is_client(take_split(folder)[0])})
+    return len(folders) < len(paths) and could_be_classes(folders)

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable
 
-from hpcfl.data.readers.conventions import SPLITS, take_split
+from hpcfl.data.readers.conventions import take_split
 
 _PLAIN = {"image", "images", "img", "imgs", "photos", "pictures", "pics", "jpg", "jpeg", "png"}
 _PLAIN |= {"data", "dataset", "set", "files", "input", "clients", "sites"}
@@ -16,6 +16,11 @@ _PART = re.compile(
     re.IGNORECASE,
 )
 _CLIENT = re.compile(r"(client|site|hospital|cent(er|re)|node|party|silo)([\W_]*\d+|[\W_]\w)", re.I)
+
+_NO_CLASS = re.compile(
+    r"masks|labels|segmentations?|annotations|(patient|study|case|series|scan|slide)[\W_]*\d+",
+    re.IGNORECASE,
+)
 
 
 def _words(name: str) -> set[str]:
@@ -52,7 +57,9 @@ def named_split(name: str) -> str | None:
 
 
 def could_be_classes(folders: Collection[str]) -> bool:
-    telling = [f for f in folders if not (is_plain(f) or is_part(f) or f.lower() in SPLITS)]
+    """Asked where a table might hold the labels in their place."""
+    others = (is_plain, is_part, _NO_CLASS.fullmatch, lambda name: is_client(take_split(name)[0]))
+    telling = [folder for folder in folders if not any(fits(folder) for fits in others)]
     splits = all(take_split(folder)[1] for folder in folders)
     return len(folders) > 1 and bool(telling) and not splits
 

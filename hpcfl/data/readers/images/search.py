@@ -4,7 +4,14 @@ import contextlib
 import posixpath
 import re
 
-from hpcfl.data.readers.conventions import DELIMITED, TABLES, split_of, suffix_of, without_suffix
+from hpcfl.data.readers.conventions import (
+    PARQUET,
+    TABLES,
+    WORKBOOKS,
+    split_of,
+    suffix_of,
+    without_suffix,
+)
 from hpcfl.data.readers.images.index import ImageIndex
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, Tree
@@ -37,7 +44,7 @@ def is_named_for_labels(path: str) -> bool:
 
 def may_name_images(file: File, index: ImageIndex) -> bool:
     """By the first lines, if it is text."""
-    if suffix_of(file.name) not in (*DELIMITED, ".jsonl"):
+    if suffix_of(file.name) in (*PARQUET, *WORKBOOKS):
         return True
     lines = []
     with contextlib.suppress(InputError, UnicodeError), open_text(file) as text:

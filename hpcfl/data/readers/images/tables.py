@@ -64,7 +64,7 @@ def load_tables(
         if suffix_of(path) == ".txt" and not likely:
             continue
         # What is guessed about a file matters only if the file is used.
-        trial = replace(reading, notes=[], used=set(), corrections=[])
+        trial = reading.aside()
         try:
             if table := _load(path, tree[path], index, trial):
                 table.images = _image_column(table, index, reading)
@@ -83,7 +83,14 @@ def load_tables(
             reading.used.update(trial.used)
             for note in trial.notes:
                 reading.note(note)
-    return [table for table, _ in loaded if table.images >= 0]
+    tables, label = [table for table, _ in loaded if table.images >= 0], reading.options.label
+    for table, _ in loaded if label is not None and not tables else ():
+        if key(label) in map(key, table.sheet.names):
+            raise InputError(
+                f"{table.sheet.file} has the column {label}, but none that names the images, "
+                f"such as {index.pictures[0]}; add a column of their file names"
+            )
+    return tables
 
 
 def _load(path: str, file: File, index: ImageIndex, reading: Reading) -> ImageTable | None:
@@ -130,7 +137,7 @@ def _open(file: File, index: ImageIndex, reading: Reading) -> AbstractContextMan
 
     if (asked := reading.options.header) is False:
         return open_sheet(file, reading)
-    labels, trial = [*wanted("label", reading), *_HEADER_WORDS], replace(told(True), notes=[])
+    labels, trial = [*wanted("label", reading), *_HEADER_WORDS], told(True).aside()
     for words in (labels, []):
         try:
             with open_sheet(file, trial, words) as sheet:
