@@ -204,6 +204,11 @@ def test_class_folders_give_way_to_a_table_only_on_request(tmp_path, capsys):
     assert [{shade % 2 for shade in own} for own in by_client(store)] == [{0}, {1}]
 
 
+def test_a_table_labels_folders_that_cannot_be_read_as_classes(tmp_path):
+    files = images("May/p{k}.png", range(8)) | images("June/late/p{k}.png", range(8, 15), 8)
+    assert shades(build(write(tmp_path, files | {"labels.csv": FLAT["labels.csv"]}))) == ALL
+
+
 @pytest.mark.parametrize("test", ["test/{k}.png", "test/images/{k}.png"])
 def test_unlabelled_test_images_beside_class_folders_are_skipped(test, tmp_path):
     files = images("train/{kind}/{k}.png") | images(test, range(30, 60))

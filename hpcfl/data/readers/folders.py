@@ -31,6 +31,7 @@ __all__ = ["find_lists", "pictures_in", "read_images", "read_lists"]
 
 
 def read_images(origin: str, tree: Tree, reading: Reading) -> Dataset:
+    """Where the result is that of plain class folders, so is its order, and the store is kept."""
     pictures, plainly = pictures_in(tree), list[Sample]()
     with contextlib.suppress(InputError):
         plainly = by_class_folders(origin, tree, pictures)
@@ -38,9 +39,8 @@ def read_images(origin: str, tree: Tree, reading: Reading) -> Dataset:
         reading.note("this is read as Tiny-ImageNet, with the labels in val_annotations.txt")
         note_unlabelled(sorted(set(pictures) - {sample.path for sample in samples}), reading)
     else:
-        samples = _by_tables(origin, tree, plainly, reading) or _by_folders(
-            origin, tree, plainly, reading
-        )
+        samples = _by_tables(origin, tree, plainly, reading)
+        samples = samples or _by_folders(origin, tree, plainly, reading)
     if plainly and {replace(sample, site="") for sample in samples} == set(plainly):
         sites = {sample.path: sample.site for sample in samples}
         samples = [replace(sample, site=sites[sample.path]) for sample in plainly]
@@ -88,23 +88,17 @@ def _by_tables(
     if not (paths := possible_tables(tree, pictures)):
         return None
     index, classed = ImageIndex(pictures), _lie_in_classes(pictures, plainly)
-    unasked = classed and options.label is None and options.client is None
-    if unasked and not (paths := [path for path in paths if may_name_images(tree[path], index)]):
+    foldered: list[Sample] = []
+    with contextlib.suppress(InputError):
+        foldered = _by_folders(origin, tree, plainly, reading.aside()) if classed else []
+    if foldered and options.label is None and options.client is None:
+        for path in (path for path in paths if may_name_images(tree[path], index)):
+            _check_against(path, tree, foldered, index, reading)
         return None
     # Plain folders are read without pyarrow, which is slow to import.
     from hpcfl.data.readers.images.labelling import Labelling, note_disagreement
     from hpcfl.data.readers.images.tables import load_tables
 
-    if unasked:
-        samples = _by_folders(origin, tree, plainly, reading)
-        for path in paths:
-            try:
-                tables = load_tables(tree, [path], index, reading.aside())
-            except InputError as error:
-                reading.note(f"the folders are taken for the classes, unchecked against {error}")
-            else:
-                note_disagreement(tables, samples, index, reading)
-        return samples
     if not (tables := load_tables(tree, paths, index, reading)):
         one_folder = len({sample.label for sample in plainly}) < 2
         if not classed and (options.label is not None or one_folder):
@@ -114,15 +108,32 @@ def _by_tables(
             )
         return None
     labelling = Labelling(tree, tables, index, reading)
-    if classed and options.label is None:
-        samples = _by_folders(origin, tree, plainly, reading)
-        note_disagreement(tables, samples, index, reading)
-        return labelling.with_tags(samples, ("client",))
-    samples = labelling.samples()
-    domains = {sample.path: sample.domain for sample in plainly} if classed else {}
-    if not by_site_folders(pictures) and all(domains.get(s.path) and not s.domain for s in samples):
-        return [replace(sample, domain=domains[sample.path]) for sample in samples]
-    return samples
+    if foldered and options.label is None:
+        note_disagreement(tables, foldered, index, reading)
+        return labelling.with_tags(_by_folders(origin, tree, plainly, reading), ("client",))
+    # The folders above the classes still say where an image belongs.
+    samples, places = labelling.samples(), {sample.path: sample for sample in foldered}
+    if any(sample.domain or sample.path not in places for sample in samples):
+        return samples
+    return [
+        replace(s, domain=places[s.path].domain, site=s.site or places[s.path].site)
+        for s in samples
+    ]
+
+
+def _check_against(
+    path: str, tree: Tree, samples: list[Sample], index: ImageIndex, reading: Reading
+) -> None:
+    """A table beside class folders gives a note at most, whatever is wrong with it."""
+    from hpcfl.data.readers.images.labelling import note_disagreement
+    from hpcfl.data.readers.images.tables import load_tables
+
+    try:
+        note_disagreement(
+            load_tables(tree, [path], index, reading.aside()), samples, index, reading
+        )
+    except InputError as error:
+        reading.note(f"the folders are taken for the classes, and a table is passed over: {error}")
 
 
 def _lie_in_classes(pictures: list[str], plainly: list[Sample]) -> bool:

@@ -268,35 +268,26 @@ class Labelling:
 
     def _refuse_placeholders(self, samples: list[Sample], labels: _Facts) -> None:
         """An example of an answer, under a name that does not give it away."""
-        trained = {labels[s.path][1].table.path for s in samples if s.split == "train"}
         given: dict[str, list[str | float]] = {}
-        for sample in samples:
-            if (path := labels[sample.path][1].table.path) not in trained and not sample.site:
-                given.setdefault(path, []).append(sample.label)
-        for path, values in given.items() if trained else ():
-            if len(values) >= _FEWEST_PLACEHOLDERS and len(set(values)) == 1:
+        for sample in (sample for sample in samples if not sample.site):
+            given.setdefault(labels[sample.path][1].table.path, []).append(sample.label)
+        constant = {path: values for path, values in given.items() if len(set(values)) == 1}
+        for path, values in constant.items() if len(constant) < len(given) else ():
+            if len(values) >= _FEWEST_PLACEHOLDERS:
                 raise InputError(
                     f"{self._tree[path]} gives all its images the label {values[0]}, which looks "
-                    "like a placeholder; remove the file, and its images are skipped"
+                    "like a placeholder; remove the file, or if the labels are true, join the "
+                    "tables into one with a column called split"
                 )
 
     def _site(self, image: str, table: str) -> str:
         """A folder with a table of its own, or else a folder or table called `client_1` or so."""
-        top = self._index.top
-        folders = [
-            step
-            for step in steps_of(posixpath.dirname(table))[top:]
-            if image.startswith(posixpath.dirname(table) + "/")
-        ]
-        own = [step for step in folders if not (is_shared(step) or is_part(step))]
-        others = [
-            *steps_of(posixpath.dirname(image))[top:],
-            without_suffix(posixpath.basename(table)),
-        ]
-        names = [take_split(step)[0] for step in own] + [
-            name for step in others if is_client(name := take_split(step)[0])
-        ]
-        return names[0] if names else ""
+        top, folder = self._index.top, posixpath.dirname(table)
+        for step in steps_of(folder)[top:] if image.startswith(f"{folder}/") else ():
+            if not (is_shared(step) or is_part(step)):
+                return take_split(step)[0]
+        steps = [*steps_of(posixpath.dirname(image))[top:], without_suffix(table.split("/")[-1])]
+        return next(filter(is_client, (take_split(step)[0] for step in steps)), "")
 
     def _tagged(self, samples: list[Sample], role: str) -> Iterator[Sample]:
         """A test split may do without owners."""
