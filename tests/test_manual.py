@@ -20,6 +20,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from data.stores import noise, picture, write
 from formats.samples import write_idx
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -126,8 +127,17 @@ def reader(home, tmp_path, monkeypatch):
 
     for name in ("run", "sweep"):
         monkeypatch.setattr(hpcfl, name, shortened(getattr(hpcfl, name)))
-    rows = (f"{20 + k},{'ABC'[k % 3]},{'ill' if k % 2 else 'well'}\n" for k in range(30))
-    Path("patients.csv").write_text("".join(["age,clinic,outcome\n", *rows]))
+    rows = [f"{20 + k},{'ABC'[k % 3]},{'ill' if k % 2 else 'well'}\n" for k in range(30)]
+    files = dict.fromkeys(
+        ("patients.csv", "clinics/north.csv", "clinics/south.csv"),
+        "".join(["age,clinic,outcome\n", *rows]),
+    )
+    for name in ("cleveland", "hungarian", "switzerland", "va"):
+        lines = (f"{k},?,{f'{k % 3},' * 11}{k % 5}\n" for k in range(30))
+        files[f"heart-disease/processed.{name}.data"] = "".join(lines)
+    files |= {f"lesions/images/{k}.png": picture(noise(8, 8, seed=k)) for k in range(30)}
+    labels = (f"{k}.png,{'ab'[k % 2]}\n" for k in range(30))
+    write(Path(), files | {"lesions/table.csv": "".join(["file,diagnosis\n", *labels])})
 
 
 @pytest.mark.parametrize(

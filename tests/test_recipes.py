@@ -22,6 +22,7 @@ DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
 RUNS = {
     "demo": 1,
     "mnist-to-mnistm": 1,
+    "heart-disease": 1,
     "mcmahan": 1,
     "niid-bench": 1,
     "fedgtst-reduced": 5 * 3 * 3,  # methods, settings, seeds

@@ -65,8 +65,11 @@ def doubts_about_scales(store: Store, options: InputOptions) -> list[str]:
         return []
     train, width = store.splits["train"], int(np.prod(store.shapes["x"]))
     count = min(len(train), _ROWS_SAMPLED, 1 + _VALUES_SAMPLED // width)
-    x = train.take("x", np.linspace(0, len(train) - 1, count).astype(np.int64)).reshape(count, -1)
-    sizes, spans = abs(x.astype(np.float64)).mean(0), np.ptp(x.astype(np.float64), axis=0)
+    rows, x = np.linspace(0, len(train) - 1, count).astype(np.int64), np.empty((count, width))
+    for piece in np.array_split(np.arange(count), min(count, 1 + (train.nbytes >> 26))):
+        x[piece] = train.take("x", rows[piece]).reshape(len(piece), -1)
+        train.release()  # Each row brings megabytes of the map with it.
+    sizes, spans = abs(x).mean(0), np.ptp(x, axis=0)
     columns = (store.features and store.features.columns) or []
     names = [column.name for column in columns for _ in range(column.width)]
     if sizes.max() > _LARGE:

@@ -11,6 +11,7 @@ from pathlib import Path
 from hpcfl.data.dataset import UNSPLIT, Dataset, some
 from hpcfl.data.names import NAMED_SETS
 from hpcfl.data.readers import layouts
+from hpcfl.data.readers.archives import with_archives
 from hpcfl.data.readers.arrays import read_hdf5, read_mat, read_npy_files, read_npz
 from hpcfl.data.readers.conventions import PARQUET, TABLES, suffix_of, take_split, without_suffix
 from hpcfl.data.readers.folders import find_lists, pictures_in, read_images, read_lists
@@ -62,7 +63,8 @@ def find_own(dataset: str, reading: Reading) -> Reader:
         tree = {name: File(full) for name, full in paths.items()}
         tables = [name for name in tree if suffix_of(name) in TABLES]
         # DomainNet's lists are read as ever, and reading it again would take hours.
-        revised = not all(suffix_of(name) == ".txt" and take_split(name)[1] for name in tables)
+        lists = [name for name in tables if suffix_of(name) == ".txt" and take_split(name)[1]]
+        revised = tables != lists or (not lists and sum(map(is_archive, tree)) > 1)
         return Reader("folder", paths, lambda: _read_tree(str(path), tree, reading), True, revised)
     if not path.is_file():
         hint = "check the path" if "/" in dataset else suggest(dataset, NAMED_SETS)
@@ -140,15 +142,15 @@ def _read_image_parquet(
 def _read_tree(origin: str, tree: Tree, reading: Reading) -> Dataset:
     tree = _without_raw_data(tree)
     if lists := find_lists(tree):
-        return read_lists(origin, _with_archives(tree), lists, reading)
+        return read_lists(origin, with_archives(tree, reading, listed=True), lists, reading)
     kinds = set(map(suffix_of, tree))
     if not kinds & {*layouts.PLAINLY_DATA, ".npy"} and not pictures_in(tree):
-        tree = _with_archives(tree)
+        tree = with_archives(tree, reading)
         if lists := find_lists(tree):
             return read_lists(origin, tree, lists, reading)
     elif kinds & set(TABLES) and not _is_mostly_pictures(tree) and any(map(is_archive, tree)):
         with contextlib.suppress(InputError):  # The archive may have nothing to do with the table.
-            if _is_mostly_pictures(opened := _with_archives(tree)):
+            if _is_mostly_pictures(opened := with_archives(tree, reading.aside())):
                 reading.corrections.append("the images in the archives were not read")
                 tree = opened
     if _is_mostly_pictures(tree):
@@ -172,17 +174,6 @@ def _is_mostly_pictures(tree: Tree) -> bool:
     plainly = sum(kind in (*layouts.PLAINLY_DATA, ".npy") for kind in kinds)
     perhaps = sum(kind in TABLES and kind != ".txt" for kind in kinds)
     return pictures > max(plainly, min(perhaps, _FEW_PICTURES))
-
-
-def _with_archives(tree: Tree) -> Tree:
-    """With the content of each archive that has not been unpacked beside itself."""
-    opened, folders = Tree(), {name.rpartition("/")[0] + "/" for name in tree}
-    for name in filter(is_archive, tree):
-        stem = re.sub(r"(\.tar)?\.\w+$", "", name)
-        if not any(folder.startswith(f"{stem}/") for folder in folders):
-            beside = name[: name.rfind("/") + 1]
-            opened |= {beside + inner: file for inner, file in open_archive(tree[name]).items()}
-    return dict(sorted((opened | {k: v for k, v in tree.items() if not is_archive(k)}).items()))
 
 
 def _read_files(origin: str, tree: Tree, names: list[str], reading: Reading) -> Dataset:

@@ -130,8 +130,8 @@ def _is_header_after_all(header: Header, lines: Lines, file: File, reading: Read
     if isinstance(reading.options.label, int) or len(words) > 1 or not first:
         return False
     reading.note(
-        f"line {header.above} of {_file_name(file)} is taken for the header, though it looks like a "
-        f"row; set {reading.place}.header to true or false"
+        f"line {header.above} of {_file_name(file)} is taken for the header, though it looks "
+        f"like a row; set {reading.place}.header to true or false"
     )
     return True
 
