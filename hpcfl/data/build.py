@@ -36,6 +36,8 @@ class Builder:
             give_rows_to_clients(dataset, reading)
         if dropped := dataset.drop_unusable():
             reading.note(f"rows with missing values are dropped: {dropped}")
+            if dataset.empty_clients:
+                reading.note(f"no row is left of {some(dataset.empty_clients)}")
         self._dataset, self._reading, self._categorical = dataset, reading, reading.categorical
         self._options, self._place = reading.options, reading.place
         self._samples = Samples(dataset, reading)

@@ -88,8 +88,15 @@ class Dataset:
                         f"{most or 'its label or owner'}; impute them, or ignore those columns"
                     )
                 self.splits[split], self.altered = chosen_rows(arrays, np.flatnonzero(usable)), True
+                if split in (UNSPLIT, "train"):
+                    self.empty_clients += sorted(_owners(arrays) - _owners(self.splits[split]))
                 dropped.append(f"{(~usable).sum():,} of {len(usable):,}{kind}")
         return ", ".join(dropped)
+
+
+def _owners(arrays: Arrays) -> set[str]:
+    owners = arrays.get("client", arrays.get(SITE))
+    return {*Words.of(owners).distinct.tolist()} - {""} if isinstance(owners, Words) else set()
 
 
 def chosen_rows(arrays: Arrays, rows: np.ndarray) -> Arrays:

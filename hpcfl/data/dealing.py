@@ -95,7 +95,10 @@ def deal(
 def _require_owners(
     name: str, tag: Tag, train: Part, whole: Part, dataset: Dataset, options: PartitionOptions
 ) -> None:
-    """Client numbers such as 0, 1, 3 suggest that 2 is missing. 1001 and 2417 are just names."""
+    """Client numbers such as 0, 1, 3 suggest that 2 is missing, unless it is a test client.
+
+    Numbers far apart, such as 1001 and 2417, are just names.
+    """
     codes = tag.codes[train.split]
     if (stray := np.count_nonzero(codes[train.rows] < 0)) > 0:
         raise InputError(
@@ -107,7 +110,7 @@ def _require_owners(
     lost = np.setdiff1d(codes[whole.rows], codes[train.rows])
     empty, every = dataset.empty_clients or tag.values[lost].tolist(), tag.values[np.unique(codes)]
     if every.dtype.kind == "i" and every[0] in (0, 1) and every[-1] < 10 * len(every):
-        empty = empty or np.setdiff1d(np.arange(every[0], every[-1]), every).tolist()
+        empty = empty or np.setdiff1d(np.arange(every[0], every[-1]), tag.values).tolist()
     if empty:
         place = dataset.origin if name == SITE else dataset.where(train.split, name)
         raise InputError(

@@ -45,7 +45,8 @@ def prepare(
     are stored at that size.
     """
     left_out = partition.leave_out if partition else None
-    reading = Reading(data, place, categorical, size, left_out, standardise, source)
+    by_client = partition is not None and partition.scheme in ("given", "domains")
+    reading = Reading(data, place, categorical, size, left_out, by_client, standardise, source)
     reader = find_reader(reading)
     inputs, options = Snapshot(reader.files), data.model_dump(exclude=_PATHS, exclude_defaults=True)
     if isinstance(data.client_rows, str):

@@ -31,6 +31,8 @@ class Reading:
     size: int | None = None
     """The side of the model's input. Image files of larger or mixed sizes are resized to it."""
     leave_out: Domain | None = None
+    by_client: bool = False
+    """Whether the partition takes its clients from the data."""
     standardise: bool | Literal["client"] = False
     source: Features | None = None
     """For a target: how the source's features were made. Its own are made in the same way."""
@@ -44,8 +46,9 @@ class Reading:
 
     def use(self, option: str) -> Any:
         """An option's value. Read it this way where it takes effect, or it counts as ignored."""
-        self.used.add(option)
-        return getattr(self.options, option)
+        if (value := getattr(self.options, option)) != DataOptions.model_fields[option].default:
+            self.used.add(option)
+        return value
 
     def aside(self) -> Reading:
         """For a trial, whose notes are thrown away."""

@@ -84,3 +84,14 @@ def test_a_sweep_over_sizes_does_not_take_its_stores_for_changed_data(tmp_path):
     for _ in range(2):
         sweep = hpcfl.sweep(*words, out=tmp_path / "sweep")
         assert [row["state"] for row in sweep.status()] == ["finished"] * 2
+
+
+def test_a_colour_target_of_a_grey_source_gets_a_warning_whose_remedy_works(tmp_path, capsys):
+    words = (*QUICK, "source=digits", "finetune.epochs=1")
+    run = hpcfl.run(*words, out=tmp_path / "grey")
+    hpcfl.finetune(run, "target=digits-m", out=tmp_path / "later")
+    assert "its colour is dropped; input.channels = 3 keeps it" in told(capsys)
+    hpcfl.run(*words, "target=digits-m", out=tmp_path / "together")
+    assert "its colour is dropped" in told(capsys)
+    run = hpcfl.run(*words, "target=digits-m", "input.channels=3", out=tmp_path / "colour")
+    assert "colour is dropped" not in told(capsys) and run.record["model"]["input_shape"][0] == 3

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from data.stores import build, labels, npz, refusal, whole
+from data.stores import build, labels, npz, refusal, whole, write
 
-from hpcfl.data.partitions import PartitionOptions
+from hpcfl.data.partitions import DRAWN, PartitionOptions
 from hpcfl.data.schemes import assign
 from hpcfl.errors import InputError
 
@@ -20,9 +20,7 @@ def table(owners, y):
     return counts
 
 
-@pytest.mark.parametrize(
-    "scheme", ["iid", "classes", "dirichlet", "shards", "quantity", "domains", "given"]
-)
+@pytest.mark.parametrize("scheme", [*DRAWN, "domains", "given"])
 def test_every_sample_is_stored_once_and_the_seed_decides_where(scheme, tmp_path):
     rng = np.random.default_rng(1)
     for case in range(4):
@@ -149,3 +147,48 @@ def test_noise_in_the_clients_own_tests_is_told(tmp_path, capsys):
     store = build(path, {"test_share": 0.5}, label_noise=1.0)
     assert (whole(store, "client_test")[:, 0] != labels(store, "client_test")).all()
     assert "clients' own test samples have wrong labels too" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("alpha", [1e-9, 0.1, 1.0, 1e4])
+def test_equal_dirichlet_has_equal_sizes_and_the_skew_of_its_alpha(alpha):
+    y = np.arange(100_003) % 10
+    counts = table(deal(y, scheme="dirichlet-equal", clients=500, alpha=alpha), y)
+    assert sorted(set(counts.sum(1))) == [200, 201]
+    # The chance that two samples of a client are of one class, under Dirichlet(alpha, ...).
+    sizes = counts.sum(1)
+    alike = ((counts * (counts - 1)).sum(1) / (sizes * (sizes - 1))).mean()
+    assert alike == pytest.approx((alpha + 1) / (10 * alpha + 1), rel=0.12)
+
+
+def test_lognormal_sizes_have_their_spread():
+    y = np.arange(400_000) % 2
+    draws = [deal(y, scheme="lognormal", clients=1000, sigma=0.7, seed=seed) for seed in range(8)]
+    assert np.log(list(map(np.bincount, draws))).std() == pytest.approx(0.7, rel=0.03)
+    assert np.bincount(deal(y, scheme="lognormal", clients=9, sigma=50.0, min_size=7)).min() == 7
+
+
+def test_a_column_gives_a_client_for_each_category_or_range(tmp_path):
+    rows = [f"{k * 7 % 12},ward {[10, 2, 1][k % 3]},{k % 2},train\n" for k in range(12)]
+    path = write(tmp_path, {"t.csv": "".join(["Age,ward,label,split\n", *rows, "0,ward 1,0,test"])})
+    store = build(path / "t.csv", {"scheme": "column", "column": "age", "clients": 3})
+    assert np.sort(whole(store)[:, 0].reshape(3, 4)).ravel().tolist() == list(range(12))
+    store = build(path / "t.csv", {"scheme": "column", "column": "ward"})
+    assert store.client_names == ["ward 1", "ward 2", "ward 10"]
+    assert whole(store)[:, 1:].argmax(1).tolist() == [0] * 4 + [2] * 4 + [1] * 4
+    assert "did you mean ward" in refusal(path / "t.csv", {"scheme": "column", "column": "wart"})
+
+
+def test_each_client_gets_noise_of_its_own_strength(tmp_path, monkeypatch):
+    x = np.full((12, 1, 40, 40), 51, np.uint8)
+    path, options = npz(tmp_path, x_train=x, x_test=x[:3]), {"clients": 3, "noise": 0.4}
+    store = build(path, options | {"test_share": 0.25})
+    for split in ("train", "client_test"):
+        values = whole(store, split).reshape(3, -1)
+        assert values.std(1) == pytest.approx([0, 0.2, 0.4], abs=0.02)
+        assert values.mean(1) == pytest.approx([0.2] * 3, abs=0.03)
+    assert (whole(store, "test") == 51).all()
+    first = whole(build(path, options))
+    assert not np.array_equal(first, whole(build(path, options | {"seed": 1})))
+    monkeypatch.setenv("HPCFL_HOME", str(tmp_path / "other"))
+    monkeypatch.setattr("hpcfl.data.spool.BLOCK_BYTES", 1)
+    assert np.array_equal(first, whole(build(path, options)))

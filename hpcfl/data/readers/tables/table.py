@@ -95,14 +95,15 @@ def tag_words(
 ) -> tuple[Words, np.ndarray]:
     """A column of labels or owners, and which rows have one. `NA` may be North America."""
     words = as_words(block.columns[slot])
-    missing = (gaps.among(words, BLANKS) if gaps.refused else gaps.among(words))[words.codes]
+    is_gap = gaps.among(words, BLANKS) if gaps.refused else gaps.among(words)
+    missing = is_gap[words.codes]
     if gaps.refused and missing.any():
         row = int(missing.argmax())
         raise InputError(
             f"{sheet.where(block.lines[row], slot)}: needs a value, got "
             f'{str(words.distinct[words.codes[row]])!r}; fill it, or set {place}.missing = "drop"'
         )
-    return words, ~missing
+    return Words(np.where(is_gap, "", words.distinct), words.codes), ~missing
 
 
 def _splits(

@@ -1,0 +1,266 @@
+"""Clients from the names of files and folders, and from lists of rows.
+
+A sample's first feature is 100 times its client's number, plus its row, plus 50 in a test file.
+"""
+
+import io
+import json
+import shutil
+import zipfile
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+from data.stores import build, labels, npz, picture, refusal, whole, write
+
+import hpcfl
+from hpcfl.config.assembly import assemble
+from hpcfl.data.store import Store
+
+GIVEN = {"scheme": "given"}
+CLIENTS = {1: 10, 2: 20, 10: 15}
+"""Each one's number and training samples."""
+
+
+def save(path, suffix, client, test=False):
+    first = 100 * client + 50 * test + np.arange(4 if test else CLIENTS[client])
+    x, y = np.c_[first, -first].astype(float), first % 2
+    table, file = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "label": y}), f"{path}{suffix}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if suffix in (".csv", ".xlsx", ".parquet"):
+        {".csv": table.to_csv, ".xlsx": table.to_excel, ".parquet": table.to_parquet}[suffix](file)
+    elif suffix == ".npz":
+        np.savez(file, x=x, y=y)
+    elif suffix == ".mat":
+        scipy.io.savemat(file, {"x": x, "y": y})
+    elif suffix == ".h5":
+        with h5py.File(file, "w") as content:
+            content.update(x=x, y=y)
+    else:
+        for name, array in {"X": x, "y": y}.items():
+            (np.save if suffix == ".npy" else np.savetxt)(
+                path.with_name(f"{name}_{path.name}{suffix}"), array
+            )
+
+
+def lay_out(folder, train, own=None, common=None, suffix=".csv"):
+    for client in CLIENTS:
+        save(folder / train.format(client), suffix, client)
+        if own:
+            save(folder / own.format(client), suffix, client, test=True)
+    if common:
+        save(folder / common, suffix, 0, test=True)
+    return folder
+
+
+def owners(store, split="train"):
+    """The client that each stored client's samples come from."""
+    first = np.split(whole(store, split)[:, 0], store.splits[split].offsets[1:-1])
+    return [sorted(set((values // 100).astype(int).tolist())) for values in first]
+
+
+LAYOUTS = [
+    ("site_{}", None, None),
+    ("site_{}", None, "test"),
+    ("clients/site_{}", None, "server/test"),
+    ("site_{}/train", None, "server/test"),
+    ("site_{}/train", "site_{}/test", None),
+    ("site_{}_train", "site_{}_test", None),
+    ("train/site_{}", "test/site_{}", None),
+    ("site_{}/train", "site_{}/test", "test"),
+]
+SUFFIXES = [".csv", ".xlsx", ".parquet", ".npz", ".mat", ".h5", ".npy", ".txt"]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize(("train", "own", "common"), LAYOUTS)
+def test_each_file_or_folder_is_a_client(train, own, common, suffix, tmp_path):
+    store = build(lay_out(tmp_path, train, own, common, suffix), GIVEN)
+    assert owners(store) == [[1], [2], [10]]
+    assert store.client_names == ["site_1", "site_2", "site_10"]
+    trained, tested = whole(store)[:, 0], whole(store, "test")[:, 0]
+    assert labels(store) == (trained % 2).tolist() and (trained % 100 < 50).all()
+    if own or common:
+        assert store.splits["train"].sizes.tolist() == [10, 20, 15]
+        assert len(tested) == 12 * bool(own) + 4 * bool(common) and (tested % 100 >= 50).all()
+    else:
+        assert len({*trained, *tested}) == 45 == len(trained) + len(tested)
+    assert ("client_test" in store.splits) == bool(own or not common)
+    if "client_test" in store.splits:
+        assert owners(store, "client_test") == [[1], [2], [10]]
+
+
+def transfer(folder, **partition):
+    settings = {"source": {"dataset": str(folder)}, "partition": GIVEN | partition}
+    return [Store(path) for path in assemble(settings, {}).prepare_stores().values()]
+
+
+@pytest.mark.parametrize(("train", "own", "common"), LAYOUTS)
+def test_any_client_can_be_the_target(train, own, common, tmp_path):
+    source, target = transfer(lay_out(tmp_path, train, own, common), leave_out="site_2")
+    assert owners(source) == [[1], [10]]
+    assert (0 in owners(source, "test")[0]) == bool(common) and 2 not in owners(source, "test")[0]
+    assert owners(target) == owners(target, "test") == [[2]]
+    assert [len(target.splits[k]) for k in ("train", "test")] == [20 if own else 16, 4]
+
+
+def test_a_client_of_a_column_can_be_the_target_but_not_both(tmp_path):
+    x = 100.0 * (np.arange(30) % 3)[:, None]
+    arrays = {"x_train": x, "y_train": np.arange(30) % 2, "client_train": np.arange(30) % 3}
+    path = npz(tmp_path, **arrays, x_test=np.full((2, 1), 900.0), y_test=[0, 1])
+    source, target = transfer(path, leave_out=1)
+    assert (owners(source), owners(source, "test")) == ([[0], [2]], [[9]])
+    assert owners(target) == owners(target, "test") == [[1]]
+    data = {"dataset": str(path)}
+    with pytest.raises(hpcfl.InputError, match="pretraining must not see the target"):
+        assemble({"source": data, "target": data | {"domain": 1}}, {}).prepare_stores()
+
+
+def test_hospitals_may_send_different_formats_and_notes_are_passed_over(tmp_path, capsys):
+    for client, suffix in zip(CLIENTS, (".csv", ".xlsx", ".parquet"), strict=True):
+        save(tmp_path / f"site_{client}", suffix, client)
+    save(tmp_path / "site_1", ".xlsx", 1)
+    write(tmp_path, {"codes.txt": "code,meaning\n1,ill\n", "README.txt": "Hi", "info.json": "{}"})
+    store = build(tmp_path, GIVEN)
+    assert (owners(store), len(store.splits["train"])) == ([[1], [2], [10]], 36)
+    assert "codes.txt, info.json, site_1.xlsx" in capsys.readouterr().err
+
+
+def test_a_client_that_loses_every_row_is_not_passed_over_in_silence(tmp_path):
+    write(lay_out(tmp_path, "site_{}"), {"site_3.csv": "a,b,label\n300,?,1\n"})
+    assert "no samples to client site_3" in refusal(tmp_path, GIVEN, missing="drop")
+    assert owners(build(tmp_path, GIVEN | {"skip_empty": True}, missing="drop")) == [[1], [2], [10]]
+
+
+def test_a_clients_folder_may_hold_several_files(tmp_path):
+    lay_out(lay_out(tmp_path, "site_{}/2023"), "site_{}/2024")
+    assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
+
+
+def test_shards_are_not_clients(tmp_path):
+    lay_out(
+        tmp_path, "data/train-{:05}-of-00011", common="data/test-00000-of-00001", suffix=".parquet"
+    )
+    assert len(build(tmp_path).splits["train"]) == 45
+    assert "needs each sample's owner" in refusal(tmp_path, GIVEN)
+
+
+def test_archives_whose_paths_clash_are_kept_apart(tmp_path):
+    for name, shade in {"train": 10, "test": 200}.items():
+        with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as archive:
+            for kind in "ab":
+                archive.writestr(f"{kind}/1.png", picture(np.full((2, 2), shade, np.uint8)))
+    store = build(tmp_path)
+    assert [set(whole(store, split).flat) for split in ("train", "test")] == [{10}, {200}]
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+def test_what_pfllib_writes_is_read_without_running_its_pickles(tmp_path):
+    folder = write(tmp_path / "MNIST", {"config.json": '{"num_clients": 12}', "rawdata/a.csv": "?"})
+    for split, count in (("train", 6), ("test", 2)):
+        (folder / split).mkdir()
+        for client in range(12):
+            x = np.full((count, 1, 4, 4), client / 12 - 0.5, np.float32)
+            np.savez_compressed(
+                folder / f"{split}/{client}.npz", data={"x": x, "y": np.arange(count) % 2}
+            )
+    for path in (folder, shutil.make_archive(tmp_path / "a", "zip", tmp_path, "MNIST")):
+        store = build(path, GIVEN)
+        for split, count in (("train", 6), ("client_test", 2)):
+            assert whole(store, split)[::count, 0, 0, 0] == pytest.approx(np.arange(12) / 12 - 0.5)
+    np.savez(folder / "train/3.npz", data={"x": Touch(str(tmp_path / "touched")), "y": [0]})
+    assert "would run code" in refusal(folder, GIVEN)
+    assert not (tmp_path / "touched").exists()
+
+
+def test_uci_har(tmp_path):
+    files = {"features.txt": "1 tBodyAcc-mean()-X\n", "activity_labels.txt": "1 WALKING\n"}
+    for split, subjects in {"train": [1, 1, 3, 5, 5, 5], "test": [2, 4]}.items():
+        rows = [f"  {s:.7e} {-k:.7e}\r\n" for k, s in enumerate(subjects, start=1)]
+        files[f"{split}/X_{split}.txt"] = "".join(rows)
+        files[f"{split}/y_{split}.txt"] = "".join(f"{1 + k % 2}\n" for k in range(len(subjects)))
+        files[f"{split}/subject_{split}.txt"] = "".join(f"{s}\n" for s in subjects)
+        for axis in "xyz":
+            files[f"{split}/Inertial Signals/body_acc_{axis}_{split}.txt"] = "".join(rows)
+    store = build(write(tmp_path / "UCI HAR Dataset", files).parent, GIVEN)
+    assert whole(store).tolist() == [[1, -1], [1, -2], [3, -3], [5, -4], [5, -5], [5, -6]]
+    assert (labels(store), store.splits["train"].sizes.tolist()) == ([1, 2] * 3, [2, 1, 3])
+    write(tmp_path / "UCI HAR Dataset", {"test/y_test.txt": "1\n2\n1\n"})
+    assert "y_test.txt has 3 rows" in refusal(tmp_path, GIVEN)
+
+
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize("names", [None, ["a", "b"]])
+def test_features_and_labels_that_pandas_saved_apart(names, index, tmp_path):
+    x = pd.DataFrame(np.arange(20).reshape(10, 2) + 0.5, columns=names)
+    y = pd.Series(np.arange(10) % 2, name=names and "outcome")
+    for split in ("train", "test"):
+        x.to_csv(tmp_path / f"X_{split}.csv", index=index)
+        y.to_csv(tmp_path / f"y_{split}.csv", index=index)
+    store = build(tmp_path)
+    assert (whole(store).tolist(), labels(store)) == (x.to_numpy().tolist(), y.tolist())
+    if index:
+        y[::-1].to_csv(tmp_path / "y_train.csv")
+        assert "put their rows in the same order" in refusal(tmp_path)
+
+
+def as_npy(value):
+    np.save(content := io.BytesIO(), value)
+    return content.getvalue()
+
+
+ROWS = {0: [5, 1, 9], 1: [0, 2], 2: [11]}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        list(ROWS.values()),
+        {"a.json": json.dumps(list(ROWS.values()))},
+        {"a.json": json.dumps(ROWS).encode("utf-16")},
+        {"a.json": json.dumps({"train": ROWS})},
+        {"a.npy": as_npy({k: np.array(v) for k, v in ROWS.items()})},
+        {"a.npy": as_npy(np.array(list(ROWS.values()), object))},
+    ],
+)
+def test_clients_as_lists_of_rows(given, tmp_path, capsys):
+    rows = given if isinstance(given, list) else str(write(tmp_path, given) / next(iter(given)))
+    store = build(npz(tmp_path), GIVEN, client_rows=rows)
+    assert (whole(store)[:, 0] / 2).tolist() == [1, 5, 9, 0, 2, 11]
+    assert store.splits["train"].sizes.tolist() == [3, 2, 1]
+    assert "6 samples are in no list" in capsys.readouterr().err
+
+
+def test_lists_can_give_the_splits_and_count_rows_that_are_dropped(tmp_path):
+    table = "a,label\n" + "".join(f"{'?' if k == 1 else k},{k % 2}\n" for k in range(8))
+    lists = {"b": {"train": [4, 5], "test": [6]}, "a": {"train": [0, 1, 2, 3], "test": [7]}}
+    write(tmp_path, {"t.csv": table, "rows.json": json.dumps(lists)})
+    options = {"client_rows": str(tmp_path / "rows.json"), "missing": "drop"}
+    store = build(tmp_path / "t.csv", GIVEN, **options)
+    assert [whole(store, k)[:, 0].tolist() for k in ("train", "client_test")] == [
+        [0, 2, 3, 4, 5],
+        [7, 6],
+    ]
+    write(tmp_path, {"rows.json": json.dumps(lists).replace("7", "0")})
+    assert "row 0 is listed for a (train) and a (test)" in refusal(tmp_path / "t.csv", **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ([[0, 1], [1, 2]], "row 1 is listed for 0 and 1"),
+        ([[1], [12]], "rows 0 to 11"),
+        ([[0, 1, 2], []], "no samples to client 1"),
+    ],
+)
+def test_faulty_lists_are_refused(rows, words, tmp_path):
+    assert words in refusal(npz(tmp_path), GIVEN, client_rows=rows)
