@@ -59,6 +59,8 @@ class Assembly:
         channels = None if self.config.input.channels else shape[0]
         for place, path in stores.items():
             _warn(doubts_about_target(place, path, channels, source))
+            if self.config.source.positive is not None and len(Store(path).classes or ()) > 2:
+                _warn([f"{place} has over two classes, as source.positive is not {place}.positive"])
         return stores
 
     def _prepare(

@@ -1,5 +1,6 @@
 """From a data set as it was read to the shards of a store: choose, hold out, partition, write."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from hpcfl.data import sampling
 from hpcfl.data.client_rows import give_rows_to_clients
 from hpcfl.data.conversion import for_torch, rotate
-from hpcfl.data.dataset import SITE, TAGS, Dataset, some
+from hpcfl.data.dataset import SITE, TAGS, UNSPLIT, Dataset, some
 from hpcfl.data.dealing import Deal, deal
 from hpcfl.data.description import describe_columns
 from hpcfl.data.labels import Tag, as_yes_or_no, require_classes, sites, tidy
@@ -21,10 +22,12 @@ from hpcfl.data.samples import Samples
 from hpcfl.data.selection import select
 from hpcfl.data.splits import Part, settle_splits
 from hpcfl.data.store import Fetch, write_split
+from hpcfl.data.words import plain
 from hpcfl.errors import InputError
 from hpcfl.keys import generator
 
 _CLIENTS_NAMED = 100
+_SAYS_TEST = re.compile(r"(?<![a-z])test(?!o|i[cs])", re.IGNORECASE)
 
 
 class Builder:
@@ -36,19 +39,20 @@ class Builder:
             give_rows_to_clients(dataset, reading)
         if dropped := dataset.drop_unusable():
             reading.note(f"rows with missing values are dropped: {dropped}")
-            if dataset.empty_clients:
-                reading.note(f"no row is left of {some(dataset.empty_clients)}")
         self._dataset, self._reading, self._categorical = dataset, reading, reading.categorical
         self._options, self._place = reading.options, reading.place
         self._samples = Samples(dataset, reading)
         tags = {name: tidy(dataset, name, reading) for name in (*TAGS, *["y"] * self._categorical)}
-        self._tags = {name: tag for name, tag in (tags | {SITE: sites(dataset)}).items() if tag}
+        self._tags = {
+            name: tag for name, tag in (tags | {SITE: sites(dataset, reading)}).items() if tag
+        }
         if self._categorical and self._options.positive is not None:
             self._tags["y"] = as_yes_or_no(self._tags["y"], reading, dataset.origin)
         self._parts = {s: Part(s, np.arange(len(a["x"]))) for s, a in dataset.splits.items()}
         self._angles: dict[str, np.ndarray] = {}
         self._stored = self._stored_arrays()
         reading.refuse_unused()
+        self._note_oddities()
 
     def build(self, folder: Path, partition: PartitionOptions | None) -> dict[str, Any]:
         """Write the shards. Returns what the manifest says of them."""
@@ -89,6 +93,17 @@ class Builder:
             "features": samples.features.model_dump() if learned else None,
             "verbatim": samples.verbatim,
         }
+
+    def _note_oddities(self) -> None:
+        reading = self._reading
+        given = [plain(value).lower() for value in listed(self._options.missing_values)]
+        if self._dataset.columns and (unmet := [word for word in given if word not in reading.met]):
+            reading.note(f"no cell is {some(unmet)}, which {self._place}.missing_values lists")
+        for tag in filter(None, map(self._tags.get, ("domain", SITE))):
+            codes = np.unique(tag.codes.get("train", tag.codes.get(UNSPLIT, np.zeros(0, int))))
+            if names := list(filter(_SAYS_TEST.search, map(str, tag.values[codes[codes >= 0]]))):
+                reading.note(f"{some(names, 3)} is trained on; if it is for testing, call it test")
+                break
 
     def _stored_arrays(self) -> set[str]:
         """The names of the arrays that reach the task."""

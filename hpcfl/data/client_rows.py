@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcfl.data.dataset import UNSPLIT, USABLE, Dataset, chosen_rows
+from hpcfl.data.dataset import UNSPLIT, Dataset, chosen_rows
 from hpcfl.data.readers.arrays import load_npy, load_npz
 from hpcfl.data.readers.conventions import SPLITS, suffix_of
 from hpcfl.data.readers.text import open_text
@@ -25,6 +25,7 @@ def give_rows_to_clients(dataset: Dataset, reading: Reading) -> None:
         )
     where = given if isinstance(given, str) else option
     lists = _by_split(_load(File(given)) if isinstance(given, str) else given, where)
+    total = sum(len(arrays["x"]) for arrays in dataset.splits.values())
     if UNSPLIT in dataset.splits:
         whole = dataset.splits.pop(UNSPLIT)
         _owners(_merged(lists), len(whole["x"]), where, "data")
@@ -41,9 +42,8 @@ def give_rows_to_clients(dataset: Dataset, reading: Reading) -> None:
         dataset.splits[split] = chosen_rows(arrays, np.flatnonzero(owners >= 0))
         if name == "train":
             dataset.empty_clients = [client for client, rows in clients.items() if not len(rows)]
-        usable = arrays[USABLE][:] if USABLE in arrays else True
-        if len(lists) == 1 and (left := np.count_nonzero((owners < 0) & usable)):
-            reading.note(f"{left:,} samples are in no list of {option}, and are left out")
+    if left := total - sum(len(arrays["x"]) for arrays in dataset.splits.values()):
+        reading.note(f"{left:,} samples are in no list of {option}, and are left out")
 
 
 def _load(file: File) -> Any:
@@ -61,7 +61,7 @@ def _entries(value: Any, where: str) -> dict[str, Any]:
         value = value.item()
     if isinstance(value, dict) and value:
         return {str(name): item for name, item in value.items()}
-    if isinstance(value, list | np.ndarray) and len(value):
+    if isinstance(value, list | tuple | np.ndarray) and len(value):
         return {str(number): item for number, item in enumerate(value)}
     raise InputError(f"{where} needs a list of row numbers for each client, in a list or by name")
 
@@ -69,6 +69,8 @@ def _entries(value: Any, where: str) -> dict[str, Any]:
 def _by_split(content: Any, where: str) -> dict[str, dict[str, np.ndarray]]:
     """From `{client: rows}`, `{client: {split: rows}}` or `{split: {client: rows}}`."""
     outer, lists = _entries(content, where), dict[str, dict[str, np.ndarray]]()
+    if "data_indices" in outer:  # As FL-bench has them.
+        outer = _entries(outer["data_indices"], where)
     if outer.keys() <= SPLITS.keys():
         found = [(s, c, rows) for s in outer for c, rows in _entries(outer[s], where).items()]
     else:
@@ -76,16 +78,20 @@ def _by_split(content: Any, where: str) -> dict[str, dict[str, np.ndarray]]:
         found = [(s, c, rows) for c in inner for s, rows in inner[c].items()]
     for split, client, given in found:
         rows = given.tolist() if isinstance(given, np.ndarray) else given
-        whole = isinstance(rows, list) and all(type(r) is int and abs(r) < 2**62 for r in rows)
+        whole = isinstance(rows, list | tuple | set) and all(map(_is_whole, rows))
         if split not in SPLITS or not whole:
             raise InputError(
                 f"{where}: client {client} needs a list of whole numbers, or such lists under "
                 f"train, validation and test; got {str(given)[:40]} for {split}"
             )
-        lists.setdefault(SPLITS[split], {})[client] = np.array(rows, np.int64)
+        lists.setdefault(SPLITS[split], {})[client] = np.array(list(rows), np.int64)
     return {split: own for split, own in lists.items() if any(map(len, own.values()))} or {
         "train": {}
     }
+
+
+def _is_whole(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 2**53 and value % 1 == 0
 
 
 def _merged(lists: dict[str, dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

@@ -38,6 +38,10 @@ class Dataset:
     """A table's features."""
     roles: dict[str, str] = field(default_factory=dict)
     """What became of each of its other columns, in words."""
+    label: str | None = None
+    """The name of the table's label column."""
+    decimal: str = ""
+    """The table's decimal mark, "?" if its numbers have points that could mark thousands, or ""."""
     form: str = ""
     """How the table's file was taken apart, in words."""
     altered: bool = False
@@ -76,7 +80,7 @@ class Dataset:
 
     def drop_unusable(self) -> str:
         """Returns how many samples went from each split, in words."""
-        dropped = []
+        dropped, lost = [], list[str]()
         for split, arrays in self.splits.items():
             if USABLE in arrays and not (usable := arrays.pop(USABLE)[:]).all():
                 gaps = sorted(self.columns, key=lambda column: -column.gaps)
@@ -89,14 +93,21 @@ class Dataset:
                     )
                 self.splits[split], self.altered = chosen_rows(arrays, np.flatnonzero(usable)), True
                 if split in (UNSPLIT, "train"):
-                    self.empty_clients += sorted(_owners(arrays) - _owners(self.splits[split]))
+                    owners = "client" if "client" in arrays else SITE
+                    self.empty_clients += _lost(arrays[owners], usable) if owners in arrays else []
+                    lost += [
+                        *self.empty_clients,
+                        *(f"the class {y}" for y in _lost(arrays["y"], usable)),
+                    ]
                 dropped.append(f"{(~usable).sum():,} of {len(usable):,}{kind}")
-        return ", ".join(dropped)
+        return ", ".join(dropped) + f"; none is left of {some(lost)}" * bool(lost)
 
 
-def _owners(arrays: Arrays) -> set[str]:
-    owners = arrays.get("client", arrays.get(SITE))
-    return {*Words.of(owners).distinct.tolist()} - {""} if isinstance(owners, Words) else set()
+def _lost(column: Rows, kept: np.ndarray) -> list[str]:
+    if not isinstance(column, Words):
+        return []
+    left = {"", *column.distinct[np.unique(column.codes[kept])].tolist()}
+    return sorted({*column.distinct[np.unique(column.codes)].tolist()} - left)
 
 
 def chosen_rows(arrays: Arrays, rows: np.ndarray) -> Arrays:

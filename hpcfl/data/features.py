@@ -14,7 +14,7 @@ from hpcfl.errors import InputError
 
 _FEW_CATEGORIES = 20
 _QUANTITY = re.compile(
-    r"[$€£¥] ?-?[\d.,]+|-?\d[\d.,]*( ?[%$€£¥°]| [^\W\d_]{1,4})"
+    r"[$€£¥] ?-?[\d.,]+|-?\d[\d.,]*( ?[%$€£¥°]| [^\W\d_]+|(?!st|nd|rd|th)[a-z]{2,4})"
     r"|\d{1,4}([-/.])\d\d?\2\d{1,4}([ T].*)?"
 )
 """Amounts with a unit, and dates."""
@@ -48,7 +48,9 @@ class Moments(BaseModel):
 class Features(BaseModel):
     columns: list[Feature] | None = None
     """None for arrays, whose values have no names."""
+    label: str | None = None
     missing: str = "refuse"
+    missing_values: list[str] = []
     scale: Moments | None = None
     channels_last: bool = True
     clients: list[Moments] | None = None
@@ -58,10 +60,21 @@ class Features(BaseModel):
     def numbers_only(self) -> bool:
         return all(column.categories is None for column in self.columns or ())
 
+    @property
+    def change_nothing(self) -> bool:
+        """Whether a target with the same columns is read as it would be on its own."""
+        given = self.scale or self.missing != "refuse" or self.missing_values
+        return self.numbers_only and not given
+
     def is_number(self) -> np.ndarray:
         """For each of a table's inputs."""
         columns = self.columns or []
         return np.repeat([c.categories is None for c in columns], [c.width for c in columns])
+
+
+def _without_zero(word: str) -> str:
+    """Beside other words, only `3.0` counts as `3`. `250.00` may be a code of its own."""
+    return as_category(word) if word.endswith(".0") else word
 
 
 def learn_columns(
@@ -79,14 +92,16 @@ def learn_columns(
     for k in np.flatnonzero(counts).tolist():
         column = columns[k]
         if not column.categorical:
-            features.append(Feature(name=column.name, fill=sums[k] / counts[k]))
+            features.append(Feature(name=column.name, fill=np.nan_to_num(sums[k] / counts[k])))
             continue
         words = [word for word, found in zip(column.words, seen[k], strict=True) if found]
         if not column.declared:
             _require_plain_categories(column, words, counts[k], origin, place)
         numbers = {whole_number(word) for word in words}
         whole = sorted(number for number in numbers if number is not None)
-        categories = sorted(words) if None in numbers else list(map(str, whole))
+        categories = (
+            sorted(set(map(_without_zero, words))) if None in numbers else list(map(str, whole))
+        )
         features.append(Feature(name=column.name, categories=categories, declared=column.declared))
     if not features:
         raise InputError(f"{origin}: every feature is missing in the training rows; fill some")

@@ -10,7 +10,7 @@ from hpcfl.data.dataset import SITE, UNSPLIT, Dataset, some
 from hpcfl.data.options import Value, listed
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows
-from hpcfl.data.words import Words, naturally, near_twins, plain, whole_number
+from hpcfl.data.words import Words, key, naturally, near_twins, plain, whole_number
 from hpcfl.errors import InputError
 
 _FRACTION = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
@@ -49,7 +49,7 @@ def tidy(dataset: Dataset, name: str, reading: Reading) -> Tag | None:
     return Tag(every, {k: every.searchsorted(v)[columns[k].codes] for k, v in distinct.items()})
 
 
-def sites(dataset: Dataset) -> Tag | None:
+def sites(dataset: Dataset, reading: Reading) -> Tag | None:
     """The clients that files are named for. A sample has -1 if its site trains on nothing."""
     columns = {
         split: Words.of(_flatten(arrays[SITE], dataset.origin, one_hot=False))
@@ -60,9 +60,16 @@ def sites(dataset: Dataset) -> Tag | None:
     names = sorted({*training.distinct.tolist()} - {""}, key=naturally) if training else []
     if len(names) < 2:
         return None
-    places = {name: place for place, name in enumerate(names)}
+    # A client's test file may be spelt otherwise than its training file.
+    places = {key(name): k for k, name in enumerate(names)} | {
+        name: k for k, name in enumerate(names)
+    }
+    if twins := near_twins(names):
+        reading.note(f"{twins[0]!r} and {twins[1]!r} differ only in case or form, and count as two")
     codes = {
-        split: np.array([places.get(name, -1) for name in column.distinct.tolist()])[column.codes]
+        split: np.array(
+            [places.get(name, places.get(key(name), -1)) for name in column.distinct.tolist()]
+        )[column.codes]
         for split, column in columns.items()
     }
     return Tag(np.array(names), codes)

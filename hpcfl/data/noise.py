@@ -6,6 +6,7 @@ from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.samples import Samples
 from hpcfl.data.spool import Spool, row_bytes, spans
 from hpcfl.data.store import Fetch
+from hpcfl.errors import InputError
 from hpcfl.keys import generator
 
 
@@ -31,6 +32,10 @@ def with_noise(
     if split not in ("train", "client_test"):
         return fetch
     first, features = clean(rows[:1]), samples.features
+    if len(sizes) == 1 or not (features.numbers_only or features.is_number().any()):
+        raise InputError(
+            "partition.noise: needs two clients, and features that are numbers; remove it"
+        )
     noisy = Spool(first.shape[1:], first.dtype)
     strengths = np.repeat(np.linspace(0, options.noise, len(sizes)), sizes)
     rng = generator(options.number, f"noise/{split}")

@@ -7,7 +7,7 @@ from pydantic import Field
 from hpcfl.options import Auto, BelowOne, Count, Options, Positive, Role, Share, Whole
 
 Domain = str | int | float
-ColumnName = str | int
+ColumnName = str | Whole
 """A number stands for the column of that name: without a header, they are 1, 2 and so on."""
 Value = str | int | float | bool
 
@@ -26,7 +26,7 @@ class DataOptions(Options):
     shape: list[Count] | None = None
     """Give each sample this shape, such as [28, 28] for rows of 784 pixels."""
     label: ColumnName | None = None
-    """The column or array that holds the labels, where its name is not a usual one."""
+    """The column or array of labels, if its name is no usual one. `folder`: the images' folders."""
     client: ColumnName | None = None
     """The column or array that holds each sample's owner."""
     client_rows: Annotated[str | list[list[Whole]] | None, Role.PATH] = None
@@ -37,6 +37,8 @@ class DataOptions(Options):
     """Columns or arrays to leave out."""
     header: bool | Auto = "auto"
     """Whether a table has one. Without it, the columns are named 1, 2 and so on."""
+    separator: Literal["auto", "comma", "semicolon", "tab", "bar", "space"] = "auto"
+    """Between the cells of a text file. `space` is any run of spaces and tabs."""
     sheet: str | int | None = None
     """The name of a workbook's sheet."""
     categorical: ColumnName | list[ColumnName] | None = None
@@ -44,7 +46,7 @@ class DataOptions(Options):
     missing: Literal["refuse", "impute", "drop"] | None = None
     """For missing values in a table. By default `refuse`, and for a target as for the source."""
     missing_values: Value | list[Value] | None = None
-    """Further cells that count as missing, such as -9 or "unknown"."""
+    """Further marks of a missing value, such as -9 or "unknown". A target has the source's too."""
     decimal: Literal["auto", ".", ","] = "auto"
     """A table's decimal mark."""
     domain: Domain | list[Domain] | None = None

@@ -1,8 +1,8 @@
 """The options of `[partition]`."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from hpcfl.data.options import ColumnName, Domain
 from hpcfl.options import Auto, BelowOne, Count, NonNegative, Options, Positive, Whole
@@ -35,7 +35,7 @@ class PartitionOptions(Options):
     """For `domains`."""
     alpha: Positive = 0.5
     """For `quantity` and both Dirichlet schemes: the smaller, the more the clients differ."""
-    sigma: Positive = 1.0
+    sigma: Annotated[Positive, Field(le=100)] = 1.0
     """For `lognormal`: the deviation of the logarithms of the clients' sizes."""
     min_size: Count = 1
     """For `dirichlet`, `quantity` and `lognormal`: the fewest samples that a client holds."""

@@ -18,7 +18,6 @@ from hpcfl.data.notices import tell
 from hpcfl.data.options import DataOptions
 from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.readers import Reader, find_reader
-from hpcfl.data.readers.conventions import take_split
 from hpcfl.data.reading import Reading
 from hpcfl.data.store import FORMAT, read_manifest, write_manifest
 from hpcfl.data.words import key
@@ -91,14 +90,13 @@ def _find(first: Path, second: Path, reader: Reader, reading: Reading) -> Path |
     if second.exists() or not first.exists():
         return second if second.exists() else None
     manifest, source = read_manifest(first), reading.source
-    if source and not source.numbers_only:
+    if source and not source.change_nothing:
         return None
     if "used" in manifest:
         return first if source is None or _needs_no_change(manifest, source) else None
     # Version 0.1.0 built it. Unless that leaves no doubt, the input is read once more.
     fractions = any(isinstance(label, float) for label in manifest["classes"] or ())
-    splits_as_domains = any(take_split(domain)[1] for domain in manifest["domains"])
-    if not (reader.revised or fractions or splits_as_domains or set(reading.unused()) - _PATHS):
+    if not (fractions or set(reading.unused()) - _PATHS or reader.revised()):
         return first
     if os.access(first, os.W_OK) and os.access(first.parent, os.W_OK):
         return None
@@ -112,7 +110,7 @@ def _find(first: Path, second: Path, reader: Reader, reading: Reading) -> Path |
 def _needs_no_change(target: Mapping[str, Any], source: Features) -> bool:
     own = [key(column["name"]) for column in (target["features"] or {}).get("columns") or ()]
     same = not target["columns"] or own == [key(column.name) for column in source.columns or ()]
-    return bool(target["verbatim"] and same and not source.scale)
+    return bool(target["verbatim"] and same)
 
 
 def _keep(
@@ -120,6 +118,10 @@ def _keep(
 ) -> Path:
     """Give a draft its name. If version 0.1.0 built the same, that store gains the new facts."""
     corrections = list(dict.fromkeys(reading.corrections))
+    if reading.source and not reading.source.change_nothing:
+        write_manifest(draft, manifest)
+        publish(draft, second)
+        return second
     if reading.source and not manifest["verbatim"]:
         corrections.append("the target's columns were matched by their order, not their names")
     before = read_manifest(first) if first.exists() and not corrections else manifest

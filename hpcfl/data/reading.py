@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from hpcfl.data.options import DataOptions, Domain, domain_name, listed
+from hpcfl.data.words import plain
 from hpcfl.errors import InputError
 from hpcfl.options import suggest
 
@@ -36,11 +37,15 @@ class Reading:
     standardise: bool | Literal["client"] = False
     source: Features | None = None
     """For a target: how the source's features were made. Its own are made in the same way."""
+    several: bool = False
+    """Whether the data is in several files, which need not all have a column that is ignored."""
 
     notes: list[str] = field(default_factory=list)
     """Guesses and doubts. They are printed whenever the store is used."""
     used: set[str] = field(default_factory=set)
     """The options that have had an effect. See `use`."""
+    met: set[str] = field(default_factory=set)
+    """Those of `ignore`, as keys, and of `missing_values` that have been found in the data."""
     corrections: list[str] = field(default_factory=list)
     """What version 0.1.0 got wrong about this data. If anything, the store gets another name."""
 
@@ -52,7 +57,11 @@ class Reading:
 
     def aside(self) -> Reading:
         """For a trial, whose notes are thrown away."""
-        return replace(self, notes=[], used=set(), corrections=[])
+        return replace(self, notes=[], used=set(), met=set(), corrections=[])
+
+    def but(self, **options: Any) -> Reading:
+        """With other options, for one file. What it notes and uses still counts."""
+        return replace(self, options=self.options.model_copy(update=options))
 
     def note(self, text: str) -> None:
         """Once, however many files give rise to it."""
@@ -77,6 +86,11 @@ class Reading:
         return self.use("missing") or (self.source.missing if self.source else "refuse")
 
     @property
+    def missing_values(self) -> list[str]:
+        own = [plain(value).lower() for value in listed(self.use("missing_values"))]
+        return sorted({*own, *(self.source.missing_values if self.source else ())})
+
+    @property
     def chooses_domains(self) -> bool:
         return self.options.domain is not None or self.leave_out is not None
 
@@ -88,8 +102,9 @@ class Reading:
                 return found
             if not domains:
                 raise InputError(
-                    f"{option}: {self.options.dataset} has no domains; give it a folder for each "
-                    f"or a domain column, or set {self.place}.rotations"
+                    f"{option}: {self.options.dataset} has no domains or clients; give it a file "
+                    f"or folder for each, name their column as {self.place}.client, or set "
+                    f"{self.place}.rotations"
                 )
             name = domain_name(given)
             raise InputError(f"{option}: there is no {kind} {name!r}; {suggest(name, domains)}")

@@ -35,6 +35,11 @@ class Samples:
                 f"{reading.place}: the source's categories are matched by the names of their "
                 f"columns, and {dataset.origin} has none; save it as a table"
             )
+        elif source and any(column.categorical for column in columns):
+            raise InputError(
+                f"{reading.place}: {dataset.origin} has categories, and the source is arrays with "
+                "none; save both as tables, or both as arrays"
+            )
         imputes = any(column.gaps for column in columns) and reading.missing == "impute"
         self.images = False
         if not (imputes or any(column.categorical for column in columns)):
@@ -56,7 +61,8 @@ class Samples:
             if features.columns is None:
                 training = (block for block, _ in self._blocks(train))
                 found = learn_columns(dataset.columns, training, dataset.origin, reading.place)
-                features.columns, features.missing = found, reading.missing
+                features.columns, features.label = found, dataset.label
+                features.missing, features.missing_values = reading.missing, reading.missing_values
             self._encode = encoder(features.columns, dataset.columns)
         if reading.standardise:
             self._learn_scale(train)

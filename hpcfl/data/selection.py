@@ -48,4 +48,7 @@ def select(
             raise InputError(f"{dataset.where(split, 'domain')} is missing; add it")
         if not (len(parts[split].rows) and (common or codes is not None)):
             del parts[split]
+    if not common and list(parts) == ["test"]:
+        reading.note("all its samples are in the test split, and are split anew")
+        parts["train"] = parts.pop("test")
     return by, chosen

@@ -53,8 +53,8 @@ def settle_splits(
         if share and name in parts:
             raise InputError(f"{place}.{name}: {origin} has its own {name} split; remove it")
     if "test" not in parts:
-        # Data with other splits lacks one here if it is not among the chosen domains or clients.
-        if not options.test and list(dataset.splits) == ["train"]:
+        # The data's test split may hold nothing of the chosen domains or clients.
+        if list(dataset.splits) == ["train"] and not (options.test or reading.chooses_domains):
             raise InputError(
                 f"{origin} has no test split (x_test and y_test, or a test file or folder); "
                 f"add one, or hold one out with {place}.test = {_TEST_SHARE}"

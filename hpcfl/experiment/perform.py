@@ -157,7 +157,8 @@ class Experiment:
         if resumes:
             kept = {place: name for place, name in data.items() if place not in stores.corrected}
             require_same_data(run, kept, stores.paths)
-        return stores, init, {"code": hashes, "data": data}
+        known = {"features": bool(stores.features)} if stores.current else {}
+        return stores, init, {"code": hashes, "data": data, **known}
 
     def _is_over(self, saved: dict[str, Any], result: Result, rounds: int) -> bool:
         if result.status == "diverged":

@@ -10,6 +10,7 @@ from hpcfl.data.features import Features
 from hpcfl.data.notices import tell
 from hpcfl.data.store import features_in, misreading, read_manifest
 from hpcfl.errors import InputError
+from hpcfl.files import home
 from hpcfl.runs.run import Run, saved_features
 
 
@@ -20,9 +21,28 @@ class Stores:
     features: Features | None
     corrected: set[str]
     """The targets that version 0.1.0 misread when it began this run."""
+    current: bool = True
+    """False if they are that version's, and nothing is known of their features."""
 
 
 def gather_stores(assembly: Assembly, parent: Run | None, resumed: Run | None) -> Stores:
+    try:
+        return _prepare(assembly, parent, resumed)
+    except InputError as error:
+        if not resumed or "features" in resumed.record:
+            raise
+        # Version 0.1.0 began the run, and accepted more.
+        places = [*assembly.config.all_targets, *["source"] * (parent is None)]
+        paths = {k: home() / "stores" / v for k, v in resumed.record["data"].items() if k in places}
+        if len(paths) < len(places) or not all(map(Path.exists, paths.values())):
+            raise
+        tell(
+            f"warning: this run goes on with the stores of version 0.1.0. A new one stops: {error}"
+        )
+        return Stores(paths, None, set(), current=False)
+
+
+def _prepare(assembly: Assembly, parent: Run | None, resumed: Run | None) -> Stores:
     if parent:
         features = _features_of(parent, assembly)
         paths = assembly.prepare_targets(features, parent.record["model"]["input_shape"])

@@ -90,7 +90,7 @@ class RunFolder:
             path.unlink(missing_ok=True)
         if features:
             write_json(self.path / "features.json", features)
-        write_json(self.path / "run.json", {"format": FORMAT, **record, "features": bool(features)})
+        write_json(self.path / "run.json", {"format": FORMAT, **record})
         write_whole(self.path / "config.toml", tomli_w.dumps(settings))
 
     def rewind(self, round: int) -> int:

@@ -126,6 +126,8 @@ def test_hospitals_may_send_different_formats_and_notes_are_passed_over(tmp_path
     store = build(tmp_path, GIVEN)
     assert (owners(store), len(store.splits["train"])) == ([[1], [2], [10]], 36)
     assert "codes.txt, info.json, site_1.xlsx" in capsys.readouterr().err
+    assert owners(build(tmp_path, {"clients": 1})) == [[1]]
+    assert "not read, though they have the data's columns: site_10" in capsys.readouterr().err
 
 
 def test_a_client_that_loses_every_row_is_not_passed_over_in_silence(tmp_path):
@@ -264,3 +266,104 @@ def test_lists_can_give_the_splits_and_count_rows_that_are_dropped(tmp_path):
 )
 def test_faulty_lists_are_refused(rows, words, tmp_path):
     assert words in refusal(npz(tmp_path), GIVEN, client_rows=rows)
+
+
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, value in files.items():
+            archive.writestr(name, value)
+    return content.getvalue()
+
+
+TABLE = "a,label\n" + "".join(f"{k},{k % 2}\n" for k in range(10))
+FIGURES = {f"{k % 2}/plot{k}.png": picture(np.zeros((2, 2), np.uint8)) for k in range(16)}
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"data_raw.txt": TABLE},
+        {"copy.data": TABLE},
+        {"labels.txt": "ill\nwell\n"},
+        {"features.txt": "a\n", "labels.txt": "ill\nwell\n"},
+        {"figures.zip": zipped(FIGURES)},
+    ],
+)
+def test_copies_notes_and_figures_beside_a_table_are_not_read(beside, tmp_path, capsys):
+    store = build(write(tmp_path, {"data.csv": TABLE, **beside}), {"clients": 2})
+    assert sorted([*whole(store).flat, *whole(store, "test").flat]) == list(range(10))
+    assert next(iter(beside)) in capsys.readouterr().err
+
+
+def test_a_competitions_test_table_has_no_labels_and_is_passed_over(tmp_path, capsys):
+    train = TABLE.replace("\n", ",7\n").replace("label,7", "label,b")
+    write(tmp_path, {"train.csv": train, "test.csv": "a,b\n50,7\n", "submission.csv": "a,label\n"})
+    for path in (tmp_path, tmp_path / "train.csv"):
+        assert [len(split) for split in build(path).splits.values()] == [2, 8]
+        assert "test.csv has no labels" in capsys.readouterr().err
+
+
+def test_hospitals_called_x_and_y_are_hospitals(tmp_path):
+    store = build(write(tmp_path, {f"hospital_{k}.csv": TABLE for k in "XYZ"}), GIVEN)
+    assert store.client_names == ["hospital_X", "hospital_Y", "hospital_Z"]
+
+
+@pytest.mark.parametrize("test", [{"test.csv": TABLE}, {"test.zip": zipped({"data.csv": TABLE})}])
+def test_clients_and_their_test_set_may_be_zipped(test, tmp_path):
+    store = build(
+        write(tmp_path, {f"{k}.zip": zipped({f"{k}.csv": TABLE}) for k in "ab"} | test), GIVEN
+    )
+    assert (store.splits["train"].sizes.tolist(), len(store.splits["test"])) == ([10, 10], 10)
+
+
+def test_a_column_that_only_one_client_has_can_be_ignored(tmp_path):
+    noted = TABLE.replace("\n", ",x\n").replace("label,x", "label,note")
+    write(tmp_path, {"a.csv": TABLE, "b.csv": noted})
+    assert "differ in the columns note" in refusal(tmp_path, GIVEN)
+    assert build(tmp_path, GIVEN, ignore="note").shapes["x"] == (1,)
+    assert "has a column nose" in refusal(tmp_path, GIVEN, ignore=["note", "nose"])
+
+
+def test_files_may_not_disagree_about_a_point(tmp_path):
+    write(
+        tmp_path, {"a.csv": "a;label\n" + "1.202,5;0\n" * 5, "b.csv": "a;label\n" + "1.201;1\n" * 5}
+    )
+    assert "b.csv could mark decimals or thousands" in refusal(tmp_path, GIVEN)
+    assert set(whole(build(tmp_path, GIVEN, decimal=",")).flat) == {1202.5, 1201}
+
+
+@pytest.mark.parametrize("gap", [0, 7, 19])
+@pytest.mark.parametrize("name", [None, "label"])
+def test_a_missing_label_in_its_own_file_shifts_no_other(name, gap, tmp_path):
+    y = pd.Series(np.arange(20) % 3, name=name).astype("Int64").mask(np.arange(20) == gap)
+    pd.DataFrame({"a": np.arange(20), "target": y}).to_csv(tmp_path / "X.csv", index=False)
+    y.to_csv(tmp_path / "y.csv", index=False)
+    if (name, gap) == (None, 19):
+        assert "0 could be its header or a value" in refusal(tmp_path, missing="drop")
+        return
+    store = build(tmp_path, missing="drop")
+    assert store.shapes["x"] == (1,) and labels(store) == (whole(store)[:, 0] % 3).tolist()
+    assert len(store.splits["train"]) + len(store.splits["test"]) == 19
+
+
+def test_a_client_that_only_tests_can_be_the_target(tmp_path):
+    tags = {"client_train": np.arange(12) % 2, "client_test": [2] * 10}
+    path = npz(tmp_path, **tags, x_test=np.full((10, 2), 200.0), y_test=np.arange(10) % 2)
+    source, target = transfer(path, leave_out=2)
+    assert owners(source, "test") == [[0]] and owners(target) == owners(target, "test") == [[2]]
+
+
+def test_a_test_file_may_spell_its_client_in_another_case(tmp_path):
+    assert owners(
+        build(lay_out(tmp_path, "train/Site_{}", "test/site_{}"), GIVEN), "client_test"
+    ) == [[1], [2], [10]]
+
+
+def test_pfllibs_texts_are_tokens_with_their_lengths(tmp_path):
+    for name in ("train/0", "train/1", "test/0"):
+        x = np.array([([4, 5, 0], 2), ([6, 7, 8], 3)], object)
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.savez_compressed(tmp_path / f"{name}.npz", data={"x": x, "y": np.arange(2)})
+    store = build(tmp_path, GIVEN)
+    assert whole(store, "test").tolist() == [[4, 5, 0], [6, 7, 8]]
+    assert whole(store, "test", "length").tolist() == [2, 3]

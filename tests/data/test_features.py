@@ -264,7 +264,7 @@ def test_show_says_how_each_column_was_read(tmp_path):
         "column sex 2 categories: f, m",
     ]
     assert shown[-7].startswith("client 1 b, ")
-    for guess in ("'Ward 5'", "commas in numbers mark decimals", "as categories: sex", "1 of 20"):
+    for guess in ("'Ward 5'", "commas mark decimals", "as categories: sex", "1 of 20"):
         assert guess in result.stderr
 
 
@@ -312,3 +312,61 @@ def test_heart_disease_is_as_good_as_scikit_learn_on_the_same_split(real_data, t
     print(f"hpcfl {run.result['source_accuracy']:.4f}, scikit-learn {expected:.4f}")
     assert (len(store.splits["train"].sizes), len(train), len(test)) == (4, 736, 184)
     assert run.result["source_accuracy"] == pytest.approx(expected, abs=0.03)
+
+
+def test_a_target_follows_the_sources_label_and_marks_of_missing_values(tmp_path):
+    table = pd.DataFrame({"a": [1, 3, -9, 2] * 5, "y": 7, "outcome": ["x", "z", "x", "?"] * 5})
+    table["split"] = ["train"] * 16 + ["test"] * 4
+    data = (f"source={save(tmp_path, source=table, target=table[::-1])}", "source.label=outcome")
+    data += (f"target={tmp_path}/target.csv",)
+    assert stores(*data)["target"].classes == ["?", "x", "z"]
+    target = stores(*data, "source.missing=impute", "source.missing_values=-9")["target"]
+    assert target.classes == ["x", "z"] and whole(target, "test").tolist() == [
+        [2, 7],
+        [3, 7],
+        [1, 7],
+    ]
+    assert stores(*data, "source.missing=drop")["target"].classes == ["x", "z"]
+
+
+def test_marks_of_missing_values_match_however_numbers_are_kept(tmp_path, capsys):
+    table = pd.DataFrame({"a": np.float32([1, 999.9] * 5), "label": [0, 0, 1, 1, 1] * 2})
+    table.to_parquet(tmp_path / "t.parquet")
+    table.to_csv(tmp_path / "t.csv", sep=";", decimal=",")
+    for name, mark in [("t.parquet", 999.9), ("t.csv", 999.9), ("t.csv", "999,9")]:
+        assert set(
+            whole(build(tmp_path / name, missing="impute", missing_values=[mark, 5])).flat
+        ) == {1}
+        assert "no cell is 5, which" in capsys.readouterr().err
+
+
+def test_a_category_is_the_same_in_every_format(tmp_path):
+    table = pd.DataFrame(
+        {"grade": [1, 1.5, 250.013] * 4, "smokes": [True, False] * 6, "label": [0, 1] * 6}
+    )
+    (
+        save(tmp_path, a=table),
+        table.to_excel(tmp_path / "b.xlsx"),
+        table.to_parquet(tmp_path / "c.pq"),
+    )
+    store = stores(f"source={tmp_path}", 'source.categorical=["grade", "smokes"]', CLINICAL[2])[
+        "source"
+    ]
+    assert len(store.client_names) == 3
+    assert [c.categories for c in store.features.columns] == [
+        ["1", "1.5", "250.013"],
+        ["False", "True"],
+    ]
+
+
+def test_a_column_with_a_usual_name_is_a_feature_if_it_is_declared(tmp_path):
+    path = write(tmp_path, {"t.csv": "domain,a,label\n" + "x,1,0\ny,2,1\n" * 5}) / "t.csv"
+    declared = stores(f"source={path}", "source.categorical=domain", "partition.clients=2")[
+        "source"
+    ]
+    assert (build(path).shapes["x"], declared.shapes["x"]) == ((1,), (3,))
+
+
+def test_a_class_that_loses_every_row_is_named(tmp_path, capsys):
+    build(write(tmp_path, {"t.csv": "a,label\n" + "1,A\n2,B\n?,C\n" * 5}) / "t.csv", missing="drop")
+    assert "none is left of the class C" in capsys.readouterr().err

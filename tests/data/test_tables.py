@@ -190,7 +190,7 @@ def test_a_row_of_totals_and_owners_that_differ_in_case_are_pointed_out(tmp_path
     path = write(tmp_path, {"t.csv": f"a,label,client\n{rows}435,Total,\n"}) / "t.csv"
     for _ in range(2):  # Also when the store is found again.
         store, said = build(path, {"scheme": "given"}), capsys.readouterr().err
-        assert "the last row is marked Total" in said and "'North' and 'north' differ" in said
+        assert "the row marked Total is left out" in said and "'North' and 'north' differ" in said
     assert (store.classes, len(store.splits["train"].sizes)) == (["a", "b"], 2)
     write(tmp_path, {"t.csv": "a,label\n" + "1,Partial\n2,Total\n" * 5})
     assert sorted(labels(build(path))) == ["Partial"] * 4 + ["Total"] * 4
@@ -213,3 +213,54 @@ def test_positive_labels_become_class_one(values, positive, expected, tmp_path):
     store = build(path, positive=positive)
     assert (store.classes, labels(store), labels(store, "test")) == ([0, 1], expected, expected)
     assert "has the label 7" in refusal(path, positive=[*np.ravel(positive).tolist(), 7])
+
+
+@pytest.mark.parametrize(
+    ("row", "header", "first"),
+    [
+        ("20   170\t{}", "a   b\tlabel\n", [20, 170]),
+        ("0,5 0,25 {}", "", [0.5, 0.25]),
+        ("1.234.500;2;{}", "a;b;label\n", [1234500, 2]),
+        ("1\t2\t{}\n1\t\t2\t0", "", [1, 2]),
+    ],
+)
+def test_the_separator_and_the_marks_in_numbers_are_told_apart(row, header, first, tmp_path):
+    text = header + "".join(row.format(k % 2) + "\n" for k in range(10))
+    options = {} if header else {"header": False, "label": 3}
+    store = build(write(tmp_path, {"t.txt": text}) / "t.txt", **options)
+    assert np.unique(whole(store), axis=0).tolist() == [first] and store.classes == [0, 1]
+
+
+def test_the_separator_can_be_set(tmp_path):
+    path = write(tmp_path, {"t.txt": "a\tb\tlabel\n" + "1\t\t2\t0\n1\t2\t1\n" * 5}) / "t.txt"
+    assert "separator" in refusal(path)
+    assert whole(build(path, separator="space"))[0].tolist() == [1, 2]
+
+
+def test_a_nameless_last_column_does_not_shift_the_names(tmp_path):
+    rows = "".join(f"{k + 1}\t40\t{k % 2}\tA\n" for k in range(10))
+    assert "line 2: has 4 cells" in refusal(
+        write(tmp_path, {"t.tsv": "id\tage\tlabel\t\n" + rows}) / "t.tsv"
+    )
+
+
+def test_a_first_row_of_gaps_is_a_row(tmp_path):
+    path = write(tmp_path, {"t.data": "0,,\n" + "1,2,3\n0,4,5\n" * 4 + "1,2,3\n"}) / "t.data"
+    store = build(path, header=False, label=1, missing="impute")
+    assert len(store.splits["train"]) + len(store.splits["test"]) == 10
+
+
+@pytest.mark.parametrize(
+    ("end", "rows"), [("Total,45,5\nMean,4.5,0.5\nExported today,,\n", 10), ("Sum,3,1\n", 11)]
+)
+def test_totals_are_told_from_a_patient_of_that_name(end, rows, tmp_path):
+    text = "name,a,label\n" + "".join(f"p{k},{k},{k % 2}\n" for k in range(10)) + end
+    store = build(write(tmp_path, {"t.csv": text}) / "t.csv", ignore="name")
+    assert (store.classes, sum(map(len, store.splits.values()))) == ([0, 1], rows)
+
+
+def test_rows_between_stray_quotes_are_pointed_out(tmp_path, capsys):
+    rows = [f"{k}\tfine\t{k % 2}\n" for k in range(20)]
+    rows[4] = rows[9] = '1\t"he said\t0\n'
+    build(write(tmp_path, {"t.tsv": "a\tnote\tlabel\n" + "".join(rows)}) / "t.tsv", ignore="note")
+    assert "from line 6 on holds what look like rows" in capsys.readouterr().err

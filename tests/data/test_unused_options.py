@@ -11,8 +11,15 @@ from hpcfl.data.options import DataOptions
 from hpcfl.errors import InputError
 
 OLD = {"root": ".", "layout": "hwc", "label": "z", "client": "z", "ignore": "z", "decimal": ","}
-NEW = {"header": True, "sheet": "z", "categorical": "z", "missing": "drop", "missing_values": -9}
-USES = {"table": {"decimal", "header", "missing", "missing_values"}}
+NEW = {
+    "header": True,
+    "sheet": "z",
+    "separator": "comma",
+    "categorical": "z",
+    "missing": "drop",
+    "missing_values": -9,
+}
+USES = {"table": {"decimal", "header", "separator", "missing", "missing_values"}}
 """With these values. A name that the data lacks may also be refused."""
 
 

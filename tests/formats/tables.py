@@ -24,6 +24,7 @@ COMMON = (
 )
 MISREAD = {
     "turned": ("source=plain.csv", "target=turned.csv"),
+    "renamed": ("source=plain.csv", "target=renamed.csv"),
     "codes": ("source=codes.csv",),
 }
 ENCODED = {"wards": ("source=wards.csv", "source.missing=impute", "input.standardise=true")}
@@ -35,6 +36,7 @@ def write_tables():
     tables = {
         "plain": {"a": a, "b": b, "label": y},
         "turned": {"b": b, "a": a, "label": y},
+        "renamed": {"p": a, "q": b, "label": y},
         "codes": {"a": a, "label": ["250.1", "250.10", "401.9"] * 10},
         "wards": {"a": ["?", "?", *a[2:]], "ward": ["east", "west", "west"] * 10, "label": y},
     }

@@ -32,8 +32,8 @@ def test_a_right_reading_keeps_its_store_and_a_corrected_one_gets_another(cached
     shards = {k: v for k, v in files(Path("home")).items() if k.suffix == ".h5"}
     if not cached:
         shutil.rmtree("home")
-    for name, options in MISREAD.items():
-        hpcfl.run(*COMMON, *options, out=f"new-{name}")
+    for name in ("turned", "codes"):
+        hpcfl.run(*COMMON, *MISREAD[name], out=f"new-{name}")
     assert stores("new-turned")["source"] == stores("turned")["source"]
     assert stores("new-turned")["target"] != stores("turned")["target"]
     assert stores("new-codes")["source"] != stores("codes")["source"]
@@ -87,3 +87,12 @@ def test_a_run_with_saved_features_is_extended_and_fine_tuned(copy_of):
     Path("target.csv").rename("wards.csv")
     assert hpcfl.run(*COMMON, *ENCODED["wards"], "rounds=2", out="wards").status == "finished"
     assert stores("wards") == before
+
+
+def test_a_run_goes_on_although_its_target_is_now_refused(copy_of, capsys):
+    copy_of("format_1_misread")
+    for rounds in (2, 3):
+        run = hpcfl.run(*COMMON, *MISREAD["renamed"], f"rounds={rounds}", out="renamed")
+        assert run.status == "finished" and "A new one stops" in capsys.readouterr().err
+    with pytest.raises(hpcfl.InputError, match="matched by name"):
+        hpcfl.run(*COMMON, *MISREAD["renamed"], out="new")

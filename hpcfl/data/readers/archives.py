@@ -2,18 +2,16 @@
 
 import re
 
-from hpcfl.data.readers.conventions import split_of, suffix_of, take_split
+from hpcfl.data.readers.conventions import PROSE, split_of, take_split
 from hpcfl.data.readers.tree import Tree, is_archive, open_archive
 from hpcfl.data.reading import Reading
-
-_PROSE = ("", ".txt", ".md")
 
 
 def with_archives(tree: Tree, reading: Reading, listed: bool = False) -> Tree:
     """With the content of each archive that has not been unpacked beside itself.
 
-    Each becomes a folder if their paths clash, or if only their names tell the splits apart, which
-    they need not where the files are `listed`.
+    Each becomes a folder if their paths clash, or if their names tell what their paths do not,
+    which they need not where the files are `listed`.
     """
     contents, folders = dict[str, Tree](), {name.rpartition("/")[0] + "/" for name in tree}
     for name in filter(is_archive, tree):
@@ -25,15 +23,28 @@ def with_archives(tree: Tree, reading: Reading, listed: bool = False) -> Tree:
         for stem, content in contents.items()
         for inner, file in content.items()
     ]
-    splits = {take_split(stem.rpartition("/")[2])[1] for stem in contents} - {None}
-    only_by_name = len(splits) > 1 and not listed and not any(split_of(k) for k, _ in placed)
     opened = dict(placed)
-    hidden = [
-        (k, file) for k, file in placed if opened[k] is not file and suffix_of(k) not in _PROSE
-    ]
-    if only_by_name or any(opened[k].read() != file.read() for k, file in hidden):
+    hidden = [(k, file) for k, file in placed if opened[k] is not file and not PROSE.search(k)]
+    clash = any(opened[k].read() != file.read() for k, file in hidden)
+    if clash or (len(contents) > 1 and not listed and _names_matter(contents, reading)):
         reading.corrections.append("the archives were unpacked into one folder")
         opened = {
             f"{k}/{inner}": file for k, own in contents.items() for inner, file in own.items()
         }
     return dict(sorted((opened | {k: v for k, v in tree.items() if not is_archive(k)}).items()))
+
+
+def _names_matter(contents: dict[str, Tree], reading: Reading) -> bool:
+    """As with `test.zip` that holds `data.csv`, or an archive of class folders for each client."""
+    for stem, content in contents.items():
+        held_out = take_split(stem.rpartition("/")[2])[1] in ("validation", "test")
+        if held_out and not any(map(split_of, content)):
+            return True
+    folders = [
+        {tuple(step for step in path.split("/")[:-1] if take_split(step)[0]) for path in content}
+        for content in contents.values()
+    ]
+    classes = [{steps for steps in own if steps} for own in folders]
+    shallow = all(len(steps) == 1 for own in classes for steps in own)
+    asked = reading.by_client or reading.chooses_domains
+    return asked and shallow and len(set().union(*classes)) < sum(map(len, classes))

@@ -78,6 +78,7 @@ def gather(origin: str, loaders: Mapping[str, Callable[[], Rows]], reading: Read
 def read_npz(file: File, reading: Reading) -> Dataset:
     members = open_archive(file)
     if len(members) == 1 and isinstance(arrays := _table_of_arrays(*members.values()), dict):
+        arrays |= _tokens_and_lengths(arrays.get("x"))
         loaders = {str(k): functools.partial(_plain, v, f"{file}: {k}") for k, v in arrays.items()}
         return gather(str(file), loaders, reading)
     return read_npy_files(str(file), members, reading)
@@ -87,6 +88,14 @@ def _table_of_arrays(member: File) -> Any:
     """PFLlib saves one dict, which numpy pickles."""
     content = load_npy(member)
     return content.item() if isinstance(content, np.ndarray) and not content.ndim else None
+
+
+def _tokens_and_lengths(x: Any) -> dict[str, Any]:
+    """Each sample of PFLlib's text sets is a pair of those."""
+    pairs = isinstance(x, np.ndarray) and x.dtype == object and x.shape[1:] == (2,) and len(x)
+    if not (pairs and np.ndim(x[0, 0]) == 1 and np.ndim(x[0, 1]) == 0):
+        return {}
+    return {"x": x[:, 0].tolist(), "length": x[:, 1].tolist()}
 
 
 def _plain(value: Any, place: str) -> np.ndarray:

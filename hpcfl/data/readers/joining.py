@@ -7,10 +7,13 @@ import numpy as np
 
 from hpcfl.data.columns import Column
 from hpcfl.data.dataset import SITE, UNSPLIT, Dataset, some
+from hpcfl.data.options import listed
 from hpcfl.data.readers.pile import Pile
+from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows, Spool, blocks
 from hpcfl.data.words import Words, key
 from hpcfl.errors import InputError
+from hpcfl.options import suggest
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,11 @@ class Piece:
     domain: str = ""
 
 
-def join(origin: str, pieces: Iterable[Piece], place: str) -> Dataset:
+def join(origin: str, pieces: Iterable[Piece], reading: Reading) -> Dataset:
     """Takes one piece at a time, as each holds files open."""
     piles: dict[str, Pile] = {}
     files: dict[str, list[str]] = {}
-    joined, first = None, ""
+    joined, first, place, marks = None, "", reading.place, dict[str, str]()
     for piece in pieces:
         dataset = piece.dataset
         dataset.check()
@@ -34,7 +37,7 @@ def join(origin: str, pieces: Iterable[Piece], place: str) -> Dataset:
             blank = [Column(c.name, c.declared, c.inherited) for c in dataset.columns]
             joined = replace(dataset, origin=origin, columns=blank, empty_clients=[])
             first = dataset.origin
-        _require_same_columns(dataset, joined.columns, first)
+        _require_same_columns(dataset, joined.columns, first, place)
         for own, arrays in dataset.splits.items():
             split, count = piece.split if own == UNSPLIT else own, len(arrays["x"])
             arrays = {**arrays, SITE: Words.repeat(piece.site, count)}
@@ -45,9 +48,19 @@ def join(origin: str, pieces: Iterable[Piece], place: str) -> Dataset:
             piles.setdefault(split, Pile()).add(arrays, dataset.origin, finite=False)
             files.setdefault(split, []).append(dataset.origin)
         _merge(dataset, joined, place)
+        marks.setdefault(dataset.decimal, dataset.origin)
         if piece.split in (UNSPLIT, "train"):
             joined.empty_clients += dataset.empty_clients
     assert joined
+    if "," in marks and "?" in marks:
+        raise InputError(
+            f"{marks[',']} has decimal commas, so the points in {marks['?']} could mark decimals "
+            f'or thousands; set {place}.decimal = "," for thousands, or write all files alike'
+        )
+    for name in listed(reading.options.ignore) if joined.columns else ():
+        if key(name) not in reading.met:
+            hint = suggest(str(name), [column.name for column in joined.columns[:100]])
+            raise InputError(f"{place}.ignore: no file of {origin} has a column {name}; {hint}")
     if UNSPLIT in piles and len(piles) > 1:
         raise InputError(f"{files[UNSPLIT][0]} has no splits, and other files do; save them alike")
     joined.splits = {split: pile.arrays() for split, pile in piles.items()}
@@ -55,10 +68,11 @@ def join(origin: str, pieces: Iterable[Piece], place: str) -> Dataset:
     return joined
 
 
-def _require_same_columns(table: Dataset, columns: list[Column], first: str) -> None:
+def _require_same_columns(table: Dataset, columns: list[Column], first: str, place: str) -> None:
     if odd := sorted({key(c.name) for c in table.columns} ^ {key(c.name) for c in columns}):
         raise InputError(
-            f"{table.origin} and {first} differ in the columns {some(odd)}; make them alike"
+            f"{table.origin} and {first} differ in the columns {some(odd)}; make them alike, "
+            f"or leave those out with {place}.ignore"
         )
 
 

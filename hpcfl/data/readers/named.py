@@ -183,7 +183,7 @@ def _find_mnist_m(root: Path | None, reading: Reading) -> Reader:
         if not (ganin / "mnist_m_train_labels.txt").is_file():
             _check_name("mnist-m", ganin, reading)
         return replace(
-            find_own(str(ganin), replace(reading, size=None)), resizes=False, revised=False
+            find_own(str(ganin), replace(reading, size=None)), resizes=False, revised=lambda: False
         )
     photos = Path(given).expanduser() if given else _find_photos(root or folder_of("bsds500"))
     if photos is None and root:

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from hpcfl.data.readers.sheets.headers import LINES_SEARCHED, Header, find_header
-from hpcfl.data.readers.sheets.sheet import Block, Sheet, without_filler
+from hpcfl.data.readers.sheets.headers import LINES_SEARCHED, NUMBER, Header, Lines, find_header
+from hpcfl.data.readers.sheets.sheet import Block, Sheet
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, guard
 from hpcfl.data.reading import Reading
@@ -23,7 +23,7 @@ from hpcfl.errors import InputError
 CHUNK = 1 << 22
 """Characters."""
 LONGEST_ROW = 1 << 24
-_SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
 _END = "\x04"
 """A row of this follows each chunk. If it does not come back, the chunk ended inside quotes."""
 
@@ -32,15 +32,38 @@ _END = "\x04"
 def open_delimited(file: File, reading: Reading, labels: Collection[str]) -> Iterator[Sheet]:
     with guard(file, csv.Error), open_text(file) as text:
         head = list(itertools.islice(iter(lambda: _line(text, file), ""), LINES_SEARCHED))
-        used = [s for s in _SEPARATORS if s == "\t" or any(s in line for line in head)]
-        heads = {s: [_cells(_evened(line, s), s) for line in head] for s in used}
+        heads = _splittings(head, reading)
         header = find_header(heads, file, reading, labels)
         rows = heads[header.separator][header.above :] or [[]]
         # Where every row ends in separators, pyarrow is told to expect them.
         width = max(len(header.names), int(np.median([len(cells) for cells in rows])))
-        blocks = functools.partial(_blocks, text, header, width, file)
-        form = f"text, separated by {_SEPARATORS[header.separator]}; {header}"
-        yield Sheet(file, header.names, blocks, header.written, "line", form)
+        blocks = functools.partial(_blocks, text, header, width, file, reading)
+        yield header.sheet(
+            file, blocks, "line", f"text, separated by {_SEPARATORS[header.separator]}s"
+        )
+
+
+def _splittings(head: list[str], reading: Reading) -> dict[str, Lines]:
+    """The first lines, by each separator that they may have."""
+    asked = reading.use("separator")
+    heads = {
+        s: [_cells(_evened(line, s), s) for line in head]
+        for s, name in _SEPARATORS.items()
+        if name == asked or (asked == "auto" and (s in "\t " or any(s in line for line in head)))
+    }
+    widths = {s: {len(cells) for cells in lines if any(cells)} for s, lines in heads.items()}
+    if len(widths.get(" ", ())) == 1:
+        # Aligned columns may have tabs here and there, and their numbers decimal commas.
+        headless = reading.options.header is False
+        for s in [s for s in heads if s == "\t" or (s == "," and headless)]:
+            glued = sum(any(map(_are_numbers, cells)) for cells in heads[s]) > len(head) / 2
+            if glued or (s == "\t" and headless and len(widths[s]) > 1):
+                del heads[s]
+    return heads
+
+
+def _are_numbers(cell: str) -> bool:
+    return len(pieces := cell.split()) > 1 and all(map(NUMBER.fullmatch, pieces))
 
 
 def _line(text: IO[str], file: File) -> str:
@@ -66,7 +89,9 @@ def _evened(text: str, separator: str) -> str:
     return re.sub(rf'(?<![^{mark}\n]) +(?="[^"]|""[{mark}\n])', "", text)
 
 
-def _blocks(text: IO[str], header: Header, width: int, file: File) -> Iterator[Block]:
+def _blocks(
+    text: IO[str], header: Header, width: int, file: File, reading: Reading
+) -> Iterator[Block]:
     text.seek(0)
     for _ in range(header.above):
         text.readline()
@@ -77,10 +102,15 @@ def _blocks(text: IO[str], header: Header, width: int, file: File) -> Iterator[B
             if len(chunk) > LONGEST_ROW:
                 break
             continue
-        line, chunk = line + chunk.count("\n"), ""
-        block = without_filler(block, _padded(header.names, width) if header.written else None)
+        if len(block) < (count := chunk.count("\n")):
+            _note_swallowed_rows(block, header.separator, reading)
+        line, chunk = line + count, ""
         for column in block.columns[named:]:
-            if (row := pc.index(pc.equal(pc.utf8_trim_whitespace(column), ""), False).as_py()) >= 0:
+            if (
+                row := pc.index(
+                    pc.equal(pc.utf8_trim(pc.utf8_trim_whitespace(column), "\x1a"), ""), False
+                ).as_py()
+            ) >= 0:
                 raise _misshapen(file, block.lines[row], width, header)
         if len(block):
             yield Block(block.lines, block.columns[:named])
@@ -89,6 +119,17 @@ def _blocks(text: IO[str], header: Header, width: int, file: File) -> Iterator[B
         raise InputError(
             f"{file}, from line {line + next(odd, 0)} on: a quote is never closed; mend that"
         )
+
+
+def _note_swallowed_rows(block: Block, separator: str, reading: Reading) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
+    for column in block.columns:
+        breaks, cells = (pc.count_substring(column, mark).to_numpy() for mark in ("\n", separator))
+        if (rows := (breaks > 0) & (cells == breaks * (len(block.columns) - 1))).any():
+            reading.note(
+                f"a quoted cell from line {block.lines[rows.argmax()]} on holds what look like "
+                "rows; if they are, remove the stray quotes"
+            )
 
 
 def _parse(chunk: str, first: int, header: Header, width: int, file: File) -> Block | None:
@@ -149,5 +190,6 @@ def _misshapen(file: File, line: int, cells: int, header: Header) -> InputError:
     others = "under a header of" if header.written else "where other lines have"
     return InputError(
         f"{file}, line {line}: has {cells} cells {others} {len(header.names)}; "
-        "complete or remove that line, and put quotes round cells that hold the separator"
+        "complete or remove that line, put quotes round cells that hold the separator, or set the "
+        "option separator"
     )

@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from hpcfl.data.dataset import some
+from hpcfl.data.readers.sheets.sheet import Block, Sheet, without_filler
 from hpcfl.data.readers.tree import File
 from hpcfl.data.reading import Reading
 from hpcfl.data.words import key
 from hpcfl.errors import InputError
 
 LINES_SEARCHED = 100
-_NUMBER = re.compile(r"(?i)[+\-\u2212]?[.,]?\d[\d.,']*(e[+-]?\d+)?|true|false")
+NUMBER = re.compile(r"(?i)[+\-\u2212]?[.,]?\d[\d.,']*(e[+-]?\d+)?|true|false")
 _GAPS = ("", "?", "na", "nan")
 
 Lines = list[list[str]]
@@ -28,15 +29,19 @@ class Header:
     """Up to the last column that has one."""
     written: bool = True
 
-    def __str__(self) -> str:
-        return f"the header is line {self.above}" if self.written else "there is no header"
+    def sheet(self, file: File, rows: Callable[[], Iterator[Block]], unit: str, form: str) -> Sheet:
+        def blocks() -> Iterator[Block]:
+            return without_filler(rows(), self.names if self.written else None)
+
+        where = f"the header is {unit} {self.above}" if self.written else "there is no header"
+        return Sheet(file, self.names, blocks, self.written, unit, f"{form}; {where}", rows)
 
 
 def find_header(
     heads: Mapping[str, Lines], file: File, reading: Reading, labels: Collection[str]
 ) -> Header:
     """`heads` has the first lines as each separator splits them, from the likeliest on."""
-    heads = {k: [_trimmed(cells) for cells in lines] for k, lines in heads.items()}
+    whole, heads = heads, {k: list(map(_trimmed, lines)) for k, lines in heads.items()}
     if not any(any(lines) for lines in heads.values()):
         raise InputError(f"{file} is empty; fetch or save it again")
     asked = reading.use("header")
@@ -44,15 +49,33 @@ def find_header(
         header = _line_with(labels, heads, file, reading)
     else:
         header = _first_line(heads, asked)
+        # The first rows may end in empty cells, and so look like titles.
+        start, lines = header.above, whole[header.separator]
+        while (
+            not header.written
+            and header.separator
+            and start
+            and len(lines[start - 1]) == len(header.names) > 1
+            and lines[start - 1][0][:1] != "#"
+        ):
+            start -= 1
+        header = replace(header, above=start)
         if asked == "auto" and not header.written:
             reading.note(
                 f"{_file_name(file)} has no header, it seems; {reading.place}.header says so"
             )
     lines = heads[header.separator]
     if titles := [cells for cells in lines[: header.above - header.written] if cells]:
-        start = " ".join(titles[0])[:40]
-        reading.note(f"{len(titles)} line(s) above the table are passed over, from {start!r} on")
-    return _with_row_names(header, [cells for cells in lines[header.above :] if cells])
+        title = " ".join(titles[0])[:40]
+        reading.note(f"{len(titles)} line(s) above the table are passed over, from {title!r} on")
+    if (
+        header.written
+        and header.separator in (" ", "\t")
+        and _has_row_names(header, whole[header.separator])
+    ):
+        reading.note("the rows have one cell more than the header, which is taken for their number")
+        return replace(header, names=["", *header.names])
+    return header
 
 
 def _file_name(file: File) -> str:
@@ -94,11 +117,16 @@ def _line_with(
                 return header
             break
     first, place = _first_line(heads, "auto"), reading.place
-    if found or (reading.options.header == "auto" and not first.written):
+    if found or (reading.options.header == "auto" and not first.written and len(first.names) > 1):
         raise InputError(
             f"{file} seems to have no header. If so, set {place}.header = false, and set "
             f"{place}.label to the number of the labels' column, from 1 to {len(first.names)}. "
             f"If it has one, set {place}.header = true"
+        )
+    if len(first.names) == 1:
+        raise InputError(
+            f"{file} seems to have one column, and a table needs labels and features; set "
+            f"{place}.separator, or move the file away if it is no part of the data"
         )
     raise InputError(
         f"{file} has no header with a column called {reading.options.label or 'label'}; its "
@@ -110,7 +138,7 @@ def _line_with(
 def _is_a_row(cells: list[str], below: Lines, labels: Collection[str]) -> bool:
     """Whether a line may name a label column by chance, as a row does that holds a 5 or a `y`."""
     column = next(k for k, name in enumerate(_names(cells)) if key(name) in labels)
-    by_chance = _NUMBER.fullmatch(cells[column]) or column in _recurring(cells, below)
+    by_chance = NUMBER.fullmatch(cells[column]) or column in _recurring(cells, below)
     return bool(by_chance) and not _stands_out(cells, below)
 
 
@@ -125,7 +153,7 @@ def _is_header_after_all(header: Header, lines: Lines, file: File, reading: Read
     if reading.options.header is True:
         return True
     cells, above = lines[header.above - 1], lines[: header.above - 1]
-    words = [k for k in _recurring(cells, lines[header.above :]) if not _NUMBER.fullmatch(cells[k])]
+    words = [k for k in _recurring(cells, lines[header.above :]) if not NUMBER.fullmatch(cells[k])]
     first = len(cells) == 2 or all(len(line) < len(cells) for line in above)
     if isinstance(reading.options.label, int) or len(words) > 1 or not first:
         return False
@@ -139,23 +167,23 @@ def _is_header_after_all(header: Header, lines: Lines, file: File, reading: Read
 def _stands_out(cells: list[str], below: Lines) -> bool:
     """Whether a line has words above numbers, or counts its columns off as pandas does."""
     counts = [int(cell) for cell in cells if cell.isascii() and cell.isdigit() and len(cell) < 9]
-    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
     if len(counts) == numbers > 1 and counts == list(range(counts[0], counts[0] + numbers)):
         # Rows of small whole numbers count off by chance.
         rows = (line for line in below if line and line != cells)
         if counts[0] > 1000 or (counts[0] < 2 and (numbers > 5 or not all(map(_are_counts, rows)))):
             return True
     for column, cell in enumerate(cells):
-        if cell.lower() not in _GAPS and not _NUMBER.fullmatch(cell):
+        if cell.lower() not in _GAPS and not NUMBER.fullmatch(cell):
             under = [line[column] for line in below if len(line) > column and line != cells]
             filled = [value for value in under if value.lower() not in _GAPS]
-            if filled and all(map(_NUMBER.fullmatch, filled)):
+            if filled and all(map(NUMBER.fullmatch, filled)):
                 return True
     return False
 
 
 def _are_counts(cells: list[str]) -> bool:
-    return all(cell.isdigit() and len(cell) == 1 for cell in cells if _NUMBER.fullmatch(cell))
+    return all(cell.isdigit() and len(cell) == 1 for cell in cells if NUMBER.fullmatch(cell))
 
 
 def _first_line(heads: Mapping[str, Lines], asked: bool | str) -> Header:
@@ -172,7 +200,7 @@ def _first_line(heads: Mapping[str, Lines], asked: bool | str) -> Header:
     start = next(rows, 0)
     cells, below = lines[start], lines[start + 1 :]
     if asked == "auto":
-        numbers = any(map(_NUMBER.fullmatch, cells))
+        numbers = any(map(NUMBER.fullmatch, cells))
         asked = _stands_out(cells, below) or not (numbers or _recurring(cells, below))
     if asked:
         return Header(start + 1, separator, _names(cells))
@@ -182,11 +210,14 @@ def _first_line(heads: Mapping[str, Lines], asked: bool | str) -> Header:
     return Header(start, separator, [str(k + 1) for k in range(width)], written=False)
 
 
-def _with_row_names(header: Header, rows: Lines) -> Header:
+def _has_row_names(header: Header, lines: Lines) -> bool:
     """R's `write.table` numbers the rows, and gives that column no cell in the header."""
-    numbered = ((len(cells) - 1, cells[0]) for cells in rows)
-    if len(rows) > 1 and all(
-        pair == (len(header.names), str(k)) for k, pair in enumerate(numbered, start=1)
-    ):
-        return Header(header.above, header.separator, ["", *header.names], header.written)
-    return header
+    width, rows = len(header.names), [cells for cells in lines[header.above :] if any(cells)]
+    numbered = [(len(cells) - 1, cells[0]) for cells in rows]
+    expected = [(width, str(k + 1)) for k in range(len(rows))]
+    return (
+        len(lines[header.above - 1]) == width
+        and len(rows) > 1
+        and numbered == expected
+        and any(cells[-1] for cells in rows)
+    )

@@ -41,23 +41,31 @@ class Sheet:
     unit: str = "line"
     form: str = ""
     """How the file was taken apart, in words."""
+    all_rows: Callable[[], Iterator[Block]] | None = None
+    """With the blank ones too, where the format has any."""
 
     def where(self, line: int, column: int) -> str:
         return f"{self.file}, {self.unit} {line}, column {self.names[column]}"
 
 
 def as_text(cells: pa.Array) -> pa.Array:
+    if pa.types.is_boolean(cells.type):  # As pandas and Excel write them to text.
+        cells = pc.if_else(cells, "True", "False")
     return cells.cast(pa.string()).fill_null("")
 
 
-def as_words(cells: pa.Array) -> Words:
+def as_words(cells: pa.Array, tidy: Callable[[str], str] = plain) -> Words:
     coded = as_text(cells).dictionary_encode()
-    distinct = np.array([plain(word) for word in coded.dictionary.to_pylist()], str)
+    distinct = np.array([tidy(word) for word in coded.dictionary.to_pylist()], str)
     return Words(distinct, coded.indices.to_numpy())
 
 
-def without_filler(block: Block, header: list[str] | None) -> Block:
+def without_filler(blocks: Iterator[Block], header: list[str] | None) -> Iterator[Block]:
     """Less the rows that are blank, or that repeat the header, as in files that were joined."""
+    return filter(len, (_without_filler(block, header) for block in blocks))
+
+
+def _without_filler(block: Block, header: list[str] | None) -> Block:
     blank = np.ones(len(block), bool)
     repeats = np.full(len(block), header is not None)
     for number, column in enumerate(block.columns):

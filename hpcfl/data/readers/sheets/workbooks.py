@@ -13,7 +13,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from hpcfl.data.dataset import some
 from hpcfl.data.readers.sheets.headers import LINES_SEARCHED, Header, find_header
-from hpcfl.data.readers.sheets.sheet import Block, Sheet, without_filler
+from hpcfl.data.readers.sheets.sheet import Block, Sheet
 from hpcfl.data.readers.tree import File, guard, open_archive
 from hpcfl.data.reading import Reading
 from hpcfl.data.words import key
@@ -31,9 +31,8 @@ def open_workbook(file: File, reading: Reading, labels: Collection[str]) -> Iter
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         page = _choose(book, file, reading, labels)
         header = find_header({"": _head(page)}, file, reading, labels)
-        blocks = functools.partial(_blocks, page, header, reading)
-        form = f"the sheet {page.name}; {header}"
-        yield Sheet(file, header.names, blocks, header.written, "row", form)
+        rows = functools.partial(_blocks, page, header, reading)
+        yield header.sheet(file, rows, "row", f"the sheet {page.name}")
 
 
 def _choose(book: Any, file: File, reading: Reading, labels: Collection[str]) -> Any:
@@ -59,13 +58,7 @@ def _choose(book: Any, file: File, reading: Reading, labels: Collection[str]) ->
 def _rows(page: Any) -> Iterator[list[str]]:
     """From the sheet's first row, and its first column that holds anything."""
     for row in page.iter_rows() if page.height else ():
-        yield [_written(cell) if type(cell) is float else str(cell) for cell in row]
-
-
-def _written(number: float) -> str:
-    """1.234 gets a fourth decimal, so that it cannot be taken for thousands."""
-    text = str(number).removesuffix(".0")
-    return f"{text}0" if text[-4:-3] == "." and text[-3:].isdigit() else text
+        yield [str(cell).removesuffix(".0") if type(cell) is float else str(cell) for cell in row]
 
 
 def _head(page: Any) -> list[list[str]]:
@@ -79,7 +72,5 @@ def _blocks(page: Any, header: Header, reading: Reading) -> Iterator[Block]:
         if any(map(any, columns[named:])):
             reading.note("cells to the right of the table's last column are left out")
         lines = header.above + done + 1 + np.arange(len(batch))
-        block = Block(lines, [pa.array(column, pa.string()) for column in columns[:named]])
-        if len(block := without_filler(block, header.names if header.written else None)):
-            yield block
+        yield Block(lines, [pa.array(column, pa.string()) for column in columns[:named]])
         done += len(batch)

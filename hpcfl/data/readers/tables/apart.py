@@ -1,14 +1,17 @@
 """Features, labels and owners in a file each, with a row for each sample, as in UCI's HAR."""
 
-import itertools
+import posixpath
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from hpcfl.data.columns import Column
 from hpcfl.data.dataset import UNSPLIT, USABLE, Dataset
-from hpcfl.data.readers.conventions import ROLES
+from hpcfl.data.options import listed
+from hpcfl.data.readers.conventions import ROLES, take_split, without_suffix
 from hpcfl.data.readers.sheets import open_sheet
 from hpcfl.data.readers.sheets.sheet import Block, Sheet, as_words
 from hpcfl.data.readers.tables.cells import Cells, Gaps, with_decimal_mark
@@ -17,68 +20,97 @@ from hpcfl.data.readers.tables.table import read_sheet, require_numbers, tag_wor
 from hpcfl.data.readers.tree import File
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows
-from hpcfl.data.words import Words, key
+from hpcfl.data.words import Words, as_category, key
 from hpcfl.errors import InputError
+
+_OPTION = {"y": "label", "client": "client"}
 
 
 def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
-    """`files` has `x` and `y`, and perhaps `client` and `domain`."""
-    bare = replace(reading, options=reading.options.model_copy(update={"client": None}))
-    headless = replace(bare, options=bare.options.model_copy(update={"header": False}))
-    with open_sheet(files["x"], reading) as features:
-        dataset = read_sheet(features, bare if "client" in files else reading, labelled=False)
-        if UNSPLIT not in dataset.splits:
-            raise InputError(f"{files['x']} has a split column; put the labels in that file too")
+    """`files` has `x` and `y`, and perhaps `client` and `domain`. Options may name the files."""
+    ignored = {key(name): name for name in listed(reading.use("ignore"))}
+    roles = [role for role in files if role != "x"]
+    for role in roles[1:]:
+        if names := ignored.keys() & {role, _stem(files[role])}:
+            roles.remove(role)
+            ignored = {k: v for k, v in ignored.items() if k not in names}
+            reading.met.update(names)
+    with ExitStack() as opened:
+        features = opened.enter_context(open_sheet(files["x"], reading))
+        rows, chosen = sum(map(len, features.blocks())), {}
+        for role in roles:
+            sheet = opened.enter_context(open_sheet(files[role], reading.but(header=False)))
+            sheet = _below_header(sheet, features, rows, role)
+            chosen[role] = sheet, _choose(sheet, features, role, reading)
+        ignore = [*ignored.values(), *_copies_of_labels(features, *chosen["y"], reading)]
+        owners = None if "client" in roles else reading.options.client
+        dataset = read_sheet(features, reading.but(ignore=ignore or None, client=owners), False)
+        if len(dataset.splits.get(UNSPLIT, {}).get("x", ())) != rows:
+            raise InputError(f"{files['x']} has a split column or a row of totals; remove that")
         arrays = dataset.splits[UNSPLIT]
-        for role in sorted(files.keys() - {"x"}):
-            with open_sheet(files[role], headless) as sheet:
-                sheet = _below_header(sheet, features, len(arrays["x"]))
-                slots = _choose(sheet, features, role, reading)
-                arrays[role], filled = _read(sheet, slots, role, reading)
+        for role, (sheet, slots) in chosen.items():
+            arrays[role], filled = _read(sheet, slots, role, reading)
             if USABLE in arrays:
                 arrays[USABLE] = arrays[USABLE][:] & filled
     return dataset
 
 
-def _below_header(sheet: Sheet, features: Sheet, rows: int) -> Sheet:
-    """A header of one word looks like a label, so the number of rows tells whether there is one."""
-    count, first = sum(map(len, sheet.blocks())), next(sheet.blocks(), None)
-    if count == rows:
-        return sheet
-    names = [name.strip() for name in first.row(0)] if first else []
-    if (
-        sheet.has_header
-        or count != rows + 1
-        or not (features.has_header or not is_number(names[-1]))
-    ):
+def _stem(file: File) -> str:
+    return key(take_split(posixpath.basename(without_suffix(file.name)))[0])
+
+
+def _below_header(sheet: Sheet, features: Sheet, rows: int, role: str) -> Sheet:
+    """A header of one word looks like a label, and a missing label like a blank line."""
+    blocks = list((sheet.all_rows if sheet.all_rows and len(sheet.names) == 1 else sheet.blocks)())
+    columns = zip(*(block.columns for block in blocks), strict=True)
+    lines = np.concatenate([np.zeros(0, np.int64), *(block.lines for block in blocks)])
+    whole = Block(lines, list(map(pa.concat_arrays, columns)))
+    last = as_words(whole.columns[-1]) if blocks else Words.repeat("", 0)
+    filled = np.flatnonzero(last.distinct[last.codes] != "").max(initial=-1) + 1
+    if len(sheet.names) > 1:
+        filled = len(whole)
+    has_header = False
+    if filled and not sheet.has_header and len(whole) > rows:
+        first, *others = (last.distinct[k] for k in np.unique(last.codes))
+        word = not is_number(first) and (last.codes == last.codes[0]).sum() == 1
+        sure = word and (key(first) in ROLES[role] or all(map(is_number, filter(None, others))))
+        possible = word or (
+            features.has_header and first.isdigit() and int(first) < len(sheet.names)
+        )
+        has_header = sure or (possible and filled == rows + 1)
+        if possible and features.has_header and not has_header:
+            raise InputError(
+                f"{sheet.file} ends in blank lines, so {first} could be its header or a value; "
+                f"remove those lines, or call the column {_OPTION.get(role, role)}"
+            )
+    if not filled <= rows + has_header <= len(whole):
         raise InputError(
-            f"{sheet.file} has {count:,} rows, and {features.file} has {rows:,}; "
+            f"{sheet.file} has {filled - has_header:,} rows, and {features.file} has {rows:,}; "
             "each needs one for each sample"
         )
-
-    def blocks() -> Iterator[Block]:
-        every = sheet.blocks()
-        top = next(every)
-        return filter(len, itertools.chain([top.take(np.arange(1, len(top)))], every))
-
-    return replace(sheet, names=names, blocks=blocks, has_header=True)
+    names = [name.strip() for name in whole.row(0)] if has_header else sheet.names
+    body = whole.take(has_header + np.arange(rows))
+    return replace(
+        sheet, names=names, blocks=lambda: iter([body]), has_header=has_header or sheet.has_header
+    )
 
 
 def _choose(sheet: Sheet, features: Sheet, role: str, reading: Reading) -> list[int]:
     """The columns to read. Any that the features' file has too must agree with it, row by row."""
     keys, theirs = list(map(key, sheet.names)), list(map(key, features.names))
+    option = _OPTION.get(role)
+    given = getattr(reading.options, option) if option else None
+    if option and given is not None and key(given) in (*keys, _stem(sheet.file)):
+        reading.use(option)
     if not sheet.has_header or len(keys) == 1:
         return list(range(len(keys)))
     shared = [k for k, name in enumerate(keys) if name in theirs and not name.isdigit()]
     for slot in shared:
-        own, other = _words(sheet, slot)[:], _words(features, theirs.index(keys[slot]))[:]
-        if len(own) != len(other) or (own != other).any():
+        if not _agree(sheet, slot, features, theirs.index(keys[slot])):
             raise InputError(
                 f"{sheet.file} and {features.file} differ in the column "
                 f"{sheet.names[slot] or slot + 1}; put their rows in the same order"
             )
-    option = "label" if role == "y" else role
-    given = reading.use(option) if role != "domain" else None
     usual = ROLES[role] if given is None else [key(given)]
     found = [keys.index(name) for name in usual if name in keys][:1]
     rest = [k for k, name in enumerate(keys) if name and k not in shared]
@@ -86,30 +118,39 @@ def _choose(sheet: Sheet, features: Sheet, role: str, reading: Reading) -> list[
     if not found and (given is not None or not rest or (len(rest) > 1 and not numbered)):
         raise InputError(
             f"{sheet.file} has the columns {', '.join(sheet.names)}; "
-            f"name one as {reading.place}.{option}"
+            f"name one as {reading.place}.{option or 'label'}"
         )
     return found or rest
 
 
-def _words(sheet: Sheet, slot: int) -> Words:
-    return Words.join([as_words(block.columns[slot]) for block in sheet.blocks()])
+def _agree(first: Sheet, one: int, second: Sheet, other: int) -> bool:
+    def words(sheet: Sheet, slot: int) -> np.ndarray:
+        column = Words.join([as_words(block.columns[slot]) for block in sheet.blocks()])
+        return np.array(list(map(as_category, column.distinct.tolist())))[column.codes]
+
+    return np.array_equal(words(first, one), words(second, other))
+
+
+def _copies_of_labels(
+    features: Sheet, labels: Sheet, slots: list[int], reading: Reading
+) -> Iterator[str]:
+    suspects = {*ROLES["y"], key(labels.names[slots[0]])}
+    for slot, name in enumerate(features.names if features.has_header else ()):
+        if key(name) in suspects and _agree(features, slot, labels, slots[0]):
+            reading.note(f"the column {name} repeats the labels, and is left out of the features")
+            yield name
 
 
 def _read(sheet: Sheet, slots: list[int], role: str, reading: Reading) -> tuple[Rows, np.ndarray]:
     """The array, and which rows have a value. Several columns are one-hot, or several outcomes."""
+    (block,) = sheet.blocks()
     if len(slots) == 1 and (role != "y" or reading.categorical):
-        gaps = Gaps(reading)
-        pieces = [
-            tag_words(sheet, block, slots[0], gaps, reading.place) for block in sheet.blocks()
-        ]
-        words = Words.join([words for words, _ in pieces])
-        return _numbers_of_savetxt(words), np.concatenate([filled for _, filled in pieces])
+        words, filled = tag_words(sheet, block, slots[0], Gaps(reading), reading.place)
+        return _numbers_of_savetxt(words), filled
 
     def read(mark: str | None) -> np.ndarray:
         columns = {slot: Column(sheet.names[slot]) for slot in slots}
-        values = np.concatenate(
-            list(map(Cells(sheet, columns, reading, mark).read, sheet.blocks()))
-        )
+        values = Cells(sheet, columns, reading, mark).read(block)
         for column in columns.values():
             require_numbers(column)
         return values

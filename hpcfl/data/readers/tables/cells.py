@@ -7,11 +7,18 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hpcfl.data.columns import Column
-from hpcfl.data.options import listed
 from hpcfl.data.readers.sheets.sheet import Block, Sheet, as_text, as_words
-from hpcfl.data.readers.tables.numbers import Comma, decimal_mark, is_number, number, plain_numbers
+from hpcfl.data.readers.tables.numbers import (
+    Comma,
+    decimal_mark,
+    is_number,
+    needs_mark,
+    number,
+    plain_numbers,
+)
 from hpcfl.data.reading import Reading
 from hpcfl.data.words import Words, plain
 from hpcfl.errors import InputError
@@ -20,26 +27,40 @@ BLANKS = ("", "nan", "#n/a", "n/a", "null")
 """No label or owner is called so."""
 _GAPS = (*BLANKS, "na", "?", "<na>", "\\n", "#div/0!", "#value!", "#ref!", "#num!", "#null!")
 _INFINITE = re.compile(r"[+\-\u2212]?(inf|infinity|\u221e)", re.IGNORECASE)
+_DECIMAL_POINT = r"^[ +-]*(0?\.[0-9]|[0-9]{4,}\.|[0-9]+\.([0-9]{0,2}|[0-9]{4,}) *$|[0-9.]+[eE])"
 Result = TypeVar("Result")
 
 
 class Gaps:
     """The cells that count as missing."""
 
-    def __init__(self, reading: Reading) -> None:
-        given = [plain(value).lower() for value in listed(reading.use("missing_values"))]
-        self.refused = reading.missing == "refuse"
-        self.numbers = [n for word in given if not math.isnan(n := number(word, "."))]
-        self._given = set(given)
+    def __init__(self, reading: Reading, mark: str = ".") -> None:
+        self.refused, self._met = reading.missing == "refuse", reading.met
+        self._given = reading.missing_values
+        # Each is a number as a config writes it, or else as the table does.
+        numbers = {w: number(w, mark if "," in w else ".") for w in self._given}
+        self._numbers = {value: w for w, value in numbers.items() if not math.isnan(value)}
 
     def among(self, words: Words, usual: tuple[str, ...] = _GAPS) -> np.ndarray:
         """For each distinct word."""
 
         def is_gap(word: str) -> bool:
-            given = word in self._given or (self.numbers and number(word, ".") in self.numbers)
-            return word in usual or bool(given)
+            if self._numbers and word not in self._given:
+                word = self._numbers.get(number(word, "."), word)
+            if given := word in self._given:
+                self._met.add(word)
+            return given or word in usual
 
         return np.array([is_gap(word.lower()) for word in words.distinct.tolist()], bool)
+
+    def blank_out(self, values: np.ndarray) -> np.ndarray:
+        """As float64, with NaN for them. They are compared in the values' own precision."""
+        gaps = ~np.isfinite(values)
+        for value, word in self._numbers.items():
+            if (equal := values == value).any():
+                gaps |= equal
+                self._met.add(word)
+        return np.where(gaps, np.nan, values.astype(np.float64, copy=False))
 
 
 def with_decimal_mark(
@@ -52,8 +73,8 @@ def with_decimal_mark(
         return read(None)
     except Comma:
         mark = decimal_mark(sheet, slots, reading.place)
-    meaning = "decimals" if mark == "," else "thousands"
-    reading.note(f"commas in numbers mark {meaning}, it seems; {reading.place}.decimal says so")
+    meaning = "commas mark decimals, and points" if mark == "," else "commas mark"
+    reading.note(f"in numbers, {meaning} thousands, it seems; {reading.place}.decimal says so")
     return read(mark)
 
 
@@ -65,14 +86,15 @@ class Cells:
     ) -> None:
         """Without a decimal mark it is a point, and a number with a comma raises `Comma`."""
         self._sheet, self._columns, self._reading = sheet, columns, reading
-        self._gaps, self._slots = Gaps(reading), list(columns)
-        self._mark = mark
+        self._gaps, self._slots = Gaps(reading, mark or "."), list(columns)
+        self._mark, self.mark = mark, mark or ""
+        """As `Dataset.decimal`."""
         self._plain = True
         """Whether every cell so far was a plain number."""
 
     def read(self, block: Block) -> np.ndarray:
         """[rows, columns]"""
-        values = np.empty((len(self._slots), len(block)))
+        values = np.full((len(self._slots), len(block)), np.nan)
         columns, written, worded = list(self._columns.values()), [], []
         for k, (slot, column) in enumerate(self._columns.items()):
             kind = block.columns[slot].type
@@ -84,16 +106,13 @@ class Cells:
             if column.categorical:
                 worded.append(k)
             elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-                values[k] = block.columns[slot].to_numpy(zero_copy_only=False)
+                values[k] = self._gaps.blank_out(block.columns[slot].to_numpy(zero_copy_only=False))
             else:
                 written.append(k)
         if written:
             values[written], have_words = self._numbers(block, [self._slots[k] for k in written])
             worded += [written[k] for k in have_words]
-        gaps = ~np.isfinite(values)
-        if self._gaps.numbers:
-            gaps |= np.isin(values, self._gaps.numbers)
-        values[gaps] = np.nan
+        gaps = np.isnan(values)
         for k in np.flatnonzero(~gaps.all(1)).tolist():
             if not (columns[k].first_number or columns[k].categorical):
                 columns[k].first_number = self._quote(block, int(gaps[k].argmin()), self._slots[k])
@@ -111,18 +130,26 @@ class Cells:
         self._reading.use("decimal")
         mark = self._mark or "."
         cells = pa.concat_arrays([as_text(block.columns[slot]) for slot in slots])
+        if self.mark in ("", "?") and pc.any(pc.match_substring(cells, ".")).as_py():
+            self.mark = (
+                "." if pc.any(pc.match_substring_regex(cells, _DECIMAL_POINT)).as_py() else "?"
+            )
         values = plain_numbers(cells, mark, self._plain)
         rest, worded = np.flatnonzero(np.isnan(values)), list[int]()
         if len(rest):
-            self._plain, words = False, as_words(cells.take(rest))
+            self._plain, words = False, as_words(cells.take(rest), str.strip)
             distinct = words.distinct.tolist()
-            if not self._mark and any("," in w and is_number(w) for w in distinct):
+            if not self._mark and any(map(needs_mark, distinct)):
                 raise Comma
             numbers = np.array([number(word, mark) for word in distinct])
             infinite = np.array([bool(_INFINITE.fullmatch(word)) for word in distinct])
             text = np.isnan(numbers) & ~infinite & ~self._gaps.among(words)
-            for k in np.flatnonzero(text).tolist():
-                if is_number(distinct[k]):
+            # A workbook's own numbers have a point, whatever its text has.
+            pointed = self._sheet.unit == "row" and mark == ","
+            for k in range(len(distinct)) if pointed else np.flatnonzero(text).tolist():
+                if is_number(distinct[k]) and (
+                    text[k] or ("." in distinct[k] and "," not in distinct[k])
+                ):
                     slot, row = divmod(rest[(words.codes == k).argmax()], len(block))
                     raise InputError(
                         f"{self._sheet.where(block.lines[row], slots[slot])}: {distinct[k]} does "
@@ -132,7 +159,7 @@ class Cells:
                 self._reading.corrections.append("codes such as 10_19 were read as numbers")
             values[rest] = numbers[words.codes]
             worded = np.unique(rest[text[words.codes]] // len(block)).tolist()
-        return values.reshape(len(slots), -1), worded
+        return self._gaps.blank_out(values).reshape(len(slots), -1), worded
 
     def _places(self, block: Block, slot: int) -> np.ndarray:
         column, words, place = (

@@ -55,6 +55,11 @@ def is_number(cell: str) -> bool:
     return any(not math.isnan(number(cell, mark)) for mark in _NUMBER)
 
 
+def needs_mark(cell: str) -> bool:
+    """Whether it is a number with a comma, or one like 1.234.500."""
+    return is_number(cell) and ("," in cell or math.isnan(number(cell, ".")))
+
+
 def decimal_mark(sheet: Sheet, slots: Iterable[int], place: str) -> str:
     """From the first number that reads only one way: 0,5 and 1.234,5 do; 1,234 does not."""
     slots, doubts = list(slots), list[tuple[int, str]]()

@@ -28,7 +28,11 @@ class Roles:
 
 
 def label_names(reading: Reading) -> set[str]:
-    return set(ROLES["y"]) if reading.options.label is None else {key(reading.options.label)}
+    """A target's labels are first looked for under the source's name for them."""
+    if reading.options.label is not None:
+        return {key(reading.options.label)}
+    of_source = reading.source and reading.source.label
+    return {*ROLES["y"], *([key(of_source)] if of_source else [])}
 
 
 def distinct_names(names: list[str], reading: Reading) -> list[str]:
@@ -54,34 +58,50 @@ def assign_roles(sheet: Sheet, reading: Reading, labelled: bool) -> Roles:
 
     def named_by(option: str) -> list[str]:
         for name in listed(given := reading.use(option)):
-            if key(name) not in every:
+            if key(name) not in every and not (option == "ignore" and reading.several):
                 raise InputError(
                     f"{place}.{option}: {sheet.file} has no column {name}; "
                     f"{suggest(str(name), list(every)[:100])}"
                 )
-        return list(map(key, listed(given)))
+        return [name for name in map(key, listed(given)) if name in every]
 
     ignored, declared = named_by("ignore"), named_by("categorical")
+    reading.met.update(ignored)
     free = {name: slot for name, slot in every.items() if name not in ignored}
     others, tags = {names[every[name]]: f"left out by {place}.ignore" for name in ignored}, {}
+    source = reading.source
+    of_source = {key(feature.name) for feature in (source and source.columns) or ()}
     for role, option in {"y": "label", "client": "client", "domain": "", "split": ""}.items():
         if role == "y" and not labelled:
             continue
         given = named_by(option) if option else []
-        usual = given or list(ROLES.get(role, [role]))
-        found = [name for name in usual if name in free]
+        usual, features_only = (
+            list(ROLES.get(role, [role])),
+            of_source | {*declared} if role != "y" else of_source,
+        )
+        if role == "y" and source and source.label and key(source.label) in free:
+            usual = [key(source.label)]
+        found = [
+            name for name in given or usual if name in free and (given or name not in features_only)
+        ]
         if (len(found) > 1 and found[0] != usual[0]) or (not found and (given or role == "y")):
             choice = " or ".join(found) or f"any of {some(list(free), 20)}"
-            raise InputError(f"{sheet.file}: the column could be {choice}; set {place}.{option}")
-        if found and f"{found[0]}.1" in free and role in ("y", "client"):
+            raise InputError(
+                f"{sheet.file}: the {option} column could be {choice}; set {place}.{option}"
+            )
+        if not found:
+            continue
+        if f"{found[0]}.1" in free and option:
             raise InputError(
                 f"{sheet.file} has two columns called {names[free[found[0]]]}; leave the second "
                 f"out with {place}.ignore = {found[0] + '.1'!r}, or rename one"
             )
-        if found:
-            tags[role] = free.pop(found[0])
-            others[names[tags[role]]] = _MEANINGS[role] + ", by its name" * (not given)
-    if unfit := [name for name in declared if name not in free and every[name] != tags.get("y")]:
+        tags[role] = free.pop(found[0])
+        others[names[tags[role]]] = _MEANINGS[role] + ", by its name" * (not given)
+        if not given and found[0] != (option or role):
+            reading.note(f"the column {names[tags[role]]} is taken for {_MEANINGS[role]}")
+    classes = tags.get("y") if reading.categorical else None
+    if unfit := [name for name in declared if name not in free and every[name] != classes]:
         raise InputError(f"{place}.categorical: {unfit[0]} is not among the features; remove it")
     features = {slot: Column(names[slot], name in declared) for name, slot in free.items()}
     surplus = _match_source(features, sheet, reading)

@@ -20,11 +20,13 @@ from hpcfl.data.words import Words, key
 from hpcfl.errors import InputError
 
 
-def column_names(file: File, reading: Reading) -> set[str]:
-    """As keys. There are none if the file is no table with labels. This leaves no note."""
+def column_names(file: File, reading: Reading, among: set[str] | None = None) -> set[str]:
+    """As keys, or none if it is no table with one of these, or with labels. It leaves no note."""
+    among = among or label_names(reading)
     try:
-        with open_sheet(file, reading.aside(), label_names(reading)) as sheet:
-            return set(map(key, sheet.names)) - {""}
+        with open_sheet(file, reading.aside(), among) as sheet:
+            names = set(map(key, sheet.names)) - {""}
+            return names if names & among else set()
     except InputError:
         return set()
 
@@ -50,7 +52,7 @@ def _read(sheet: Sheet, roles: Roles, reading: Reading, mark: str | None) -> Dat
     cells, gaps = Cells(sheet, roles.features, reading, mark), Gaps(reading)
     columns, tags, piles = list(roles.features.values()), dict(roles.tags), dict[str, Pile]()
     outcome = columns.pop() if tags.get("y") in roles.features else None
-    for block in without_totals(sheet, reading):
+    for block in without_totals(sheet, tags.get("y"), reading):
         values = cells.read(block)
         arrays: Arrays = {"x": values[:, : len(columns)]}
         usable = (
@@ -65,7 +67,9 @@ def _read(sheet: Sheet, roles: Roles, reading: Reading, mark: str | None) -> Dat
             usable &= filled
         if not gaps.refused:
             arrays[USABLE] = usable
-        for split, rows in _splits(arrays.pop("split", None), sheet, block, tags).items():
+        for split, rows in _splits(
+            arrays.pop("split", None), sheet, block, tags, reading.place
+        ).items():
             own = {
                 k: Words(a.distinct, a.codes[rows]) if isinstance(a, Words) else a[rows]
                 for k, a in arrays.items()
@@ -75,11 +79,14 @@ def _read(sheet: Sheet, roles: Roles, reading: Reading, mark: str | None) -> Dat
         below = " below its header" * sheet.has_header
         raise InputError(f"{sheet.file} has no rows{below}; check that it is the right file")
     splits = {split: pile.arrays() for split, pile in sorted(piles.items())}
+    label = sheet.names[tags["y"]] if "y" in tags else None
     return Dataset(
         str(sheet.file),
         splits,
         columns=columns,
         roles=roles.others,
+        label=label if label and not label.isdigit() else None,
+        decimal=cells.mark,
         form=sheet.form,
         altered=roles.surplus,
     )
@@ -107,7 +114,7 @@ def tag_words(
 
 
 def _splits(
-    words: object, sheet: Sheet, block: Block, tags: dict[str, int]
+    words: object, sheet: Sheet, block: Block, tags: dict[str, int], place: str
 ) -> dict[str, slice | np.ndarray]:
     """The rows of each split."""
     if not isinstance(words, Words):
@@ -116,6 +123,7 @@ def _splits(
     if (row := int((splits == "").argmax())) or not splits[0]:
         raise InputError(
             f"{sheet.where(block.lines[row], tags['split'])}: needs train, validation or test, "
-            f"got {str(words.distinct[words.codes[row]])!r}; fill it or drop the row"
+            f"got {str(words.distinct[words.codes[row]])!r}; mend it, or leave the "
+            f"column out with {place}.ignore"
         )
     return {split: np.flatnonzero(splits == split) for split in np.unique(splits).tolist()}

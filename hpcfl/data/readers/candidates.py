@@ -1,0 +1,105 @@
+"""Which files of a folder are the data, and which are notes, code books or copies."""
+
+import posixpath
+import re
+
+from hpcfl.data.dataset import some
+from hpcfl.data.readers.conventions import (
+    ARRAYS,
+    PROSE,
+    ROLES,
+    SHARD,
+    TABLES,
+    split_of,
+    suffix_of,
+    without_suffix,
+)
+from hpcfl.data.readers.layouts import below_top
+from hpcfl.data.readers.tree import File, Tree, is_archive
+from hpcfl.data.reading import Reading
+from hpcfl.errors import InputError
+
+PLAINLY_DATA = (*ARRAYS, ".json", ".csv", ".tsv", ".tab")
+"""Tables with other suffixes count where there are none of these, or as further clients."""
+
+
+def data_files(origin: str, tree: Tree, reading: Reading) -> list[str]:
+    """Files of one kind. Tables of any format are one kind."""
+    every = [
+        name
+        for name in tree
+        if suffix_of(name) in PLAINLY_DATA
+        or (suffix_of(name) in TABLES and not PROSE.search(posixpath.basename(name)))
+    ]
+    likely = [name for name in every if suffix_of(name) != ".json" or _is_leaf(tree[name])]
+    plain = [name for name in likely if suffix_of(name) in PLAINLY_DATA]
+    shards = [name for name in likely if SHARD.search(name) and name not in plain]
+    if shards and plain and not any(map(split_of, plain)):
+        reading.corrections.append(f"{plain[0]} was read in place of the shards")
+        plain = shards
+    files = plain or [name for name in likely if suffix_of(name) != ".txt"] or likely or every
+    if not files:
+        raise InputError(
+            f"{origin} holds no images, tables or arrays, only {some(list(tree), 5) or 'nothing'}; "
+            "check the path"
+        )
+    files = _named_for_splits(files)
+    if suffix_of(files[0]) in TABLES:
+        others = [name for name in every if suffix_of(name) not in PLAINLY_DATA]
+        files = _with_tables_alike(files, others, tree, reading)
+    if passed := sorted(set(every) - set(files)):
+        reading.note(f"passed over, as no part of the data: {some(passed, 5)}")
+    if packed := list(filter(is_archive, tree)):
+        reading.note(f"passed over: {some(packed, 3)}; unpack any that is part of the data")
+    kinds = sorted({suffix_of(name) for name in files})
+    if len(kinds) > 1 and not set(kinds) <= set(TABLES):
+        raise InputError(
+            f"{origin} holds {' and '.join(kinds)} files; name one file, or keep one kind"
+        )
+    return files
+
+
+def _is_leaf(file: File) -> bool:
+    with file.open() as stream:
+        head = stream.read(1 << 16).replace(b"\0", b"")
+    return bool(re.search(rb'"(users|user_data|num_samples|hierarchies)"', head))
+
+
+def _named_for_splits(files: list[str]) -> list[str]:
+    """Where some are named for training, those that are named for no split are something else."""
+    splits = {name: split_of(path) for name, path in below_top(files).items()}
+    return [name for name in files if splits[name]] if "train" in splits.values() else files
+
+
+def _with_tables_alike(
+    files: list[str], others: list[str], tree: Tree, reading: Reading
+) -> list[str]:
+    """One hospital sends a CSV file and the next a workbook. But `heart_raw.xlsx` beside
+    `heart.csv` is a copy, and joining it would train on test rows."""
+    stems = set(map(without_suffix, files))
+    others = [name for name in others if not _stems_in(name) & stems]
+    if not others:
+        return files
+    from hpcfl.data.readers.tables import column_names
+
+    wanted = column_names(tree[files[0]], reading)
+    alike = [name for name in others if wanted and column_names(tree[name], reading) >= wanted]
+    joined = _named_for_splits(sorted([*files, *alike]))
+    if not (added := some(sorted(set(joined) - set(files)), 5)):
+        return files
+    has_owners = reading.options.client is not None or wanted & {*ROLES["client"], "domain"}
+    if has_owners or not (reading.by_client or reading.chooses_domains):
+        reading.note(
+            f"not read, though they have the data's columns: {added}. "
+            f"If they are no copies, save them as {suffix_of(files[0])}"
+        )
+        return files
+    reading.note(f"also read, as they have the data's columns: {added}")
+    reading.corrections.append(f"{added} was not read")
+    return joined
+
+
+def _stems_in(name: str) -> set[str]:
+    """`heart` and `heart_raw`, for `heart_raw.xlsx`."""
+    stem = without_suffix(name)
+    return {stem, *(stem[: cut.start()] for cut in re.finditer(r"[^\w/]|_", stem))}
