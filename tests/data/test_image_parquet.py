@@ -103,7 +103,8 @@ def test_several_columns_of_images_or_labels_need_a_choice(tmp_path):
 def test_rows_with_gaps_are_dropped_on_request(changes, fault, tmp_path):
     path = shard(tmp_path / "a.parquet", range(16), **changes)
     assert fault in refusal(path)
-    assert shades(build(path, missing="drop")) == [*range(15)]
+    for missing in ("drop", "impute"):
+        assert shades(build(path, missing=missing)) == [*range(15)]
 
 
 def test_a_damaged_image_or_label_is_named(tmp_path):

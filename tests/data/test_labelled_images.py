@@ -171,7 +171,8 @@ def test_rows_without_an_image_or_a_label_are_dropped_on_request(row, fault, tmp
     write(tmp_path, FLAT | images("images/p{k}.png", [99], 15))
     message = refusal(write(tmp_path, {"labels.csv": FLAT["labels.csv"] + row}))
     assert "line 17" in message and fault in message and 'source.missing = "drop"' in message
-    assert shades(build(tmp_path, missing="drop")) == ALL
+    for missing in ("drop", "impute"):
+        assert shades(build(tmp_path, missing=missing)) == ALL
 
 
 @pytest.mark.parametrize("name", ["labels.txt", "train.txt"])
@@ -209,7 +210,128 @@ def test_a_table_labels_folders_that_cannot_be_read_as_classes(tmp_path):
     assert shades(build(write(tmp_path, files | {"labels.csv": FLAT["labels.csv"]}))) == ALL
 
 
-@pytest.mark.parametrize("test", ["test/{k}.png", "test/images/{k}.png"])
+CLASSED = images("images/{kind}/p{k}.png")
+GIVEN = {"scheme": "given"}
+
+
+def halves(first, second, header, pattern):
+    return {first: table(header, pattern, ALL[:6]), second: table(header, pattern, ALL[6:], 6)}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        halves("test.csv", "train.csv", "path,label", "images/{kind}/p{k}.png,{kind}"),
+        halves("meta/test.txt", "meta/train.txt", "", "{kind}/p{k}"),
+        {"test.txt": table("", "{kind}/p{k}.png", ALL[:6])},
+        {"a.csv": "id,split\n" + "".join(f"p{k},{'test' if k < 6 else 'train'}\n" for k in ALL)},
+    ],
+)
+def test_tables_give_the_splits_that_class_folders_do_not(files, tmp_path):
+    store = build(write(tmp_path, CLASSED | files))
+    assert (shades(store, "test"), shades(store, "train")) == (ALL[:6], ALL[6:])
+    assert len(shades(build(tmp_path, test=0.2), "test")) == 3
+
+
+def test_lists_of_several_folds_are_refused_unless_a_share_is_held_out(tmp_path):
+    folds = halves("test1.txt", "train1.txt", "", "p{k}") | halves(
+        "train2.txt", "test2.txt", "", "p{k}"
+    )
+    assert "set source.test = 0.2" in refusal(write(tmp_path, CLASSED | folds))
+    assert shades(build(tmp_path, test=0.2)) == ALL
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.csv": "id,client\n" + "".join(f"p{k},{'ab'[k > 5]}\n" for k in ALL)},
+        {"a.csv": "id,domain\n" + "".join(f"p{k},{'ab'[k > 5]}\n" for k in ALL)},
+        halves("a.csv", "b.csv", "id,label", "p{k},{kind}"),
+    ],
+)
+def test_tables_give_the_owners_that_class_folders_do_not(files, tmp_path, capsys):
+    store = build(write(tmp_path, CLASSED | files), GIVEN)
+    assert [{shade > 5 for shade in own} for own in by_client(store)] == [{False}, {True}]
+    assert shades(build(tmp_path, domain="b")) == ALL[6:]
+    assert "passed over" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "header", "row"),
+    [
+        ("images/p{k}.png", "{site}.csv", "id,label", "p{k},{kind}"),
+        ("images/p{k}.png", "{site}_{split}.csv", "id,label", "p{k},{kind}"),
+        ("images/p{k}.png", "{site}/{split}.csv", "id,label", "p{k},{kind}"),
+        ("{site}/p{k}.png", "{site}.csv", "id,label", "p{k},{kind}"),
+        ("{site}/p{k}.png", "{site}/labels.csv", "id,label", "p{k},{kind}"),
+        ("{site}/images/p{k}.png", "{site}/{split}.txt", "", "images/p{k}.png {kind}"),
+        ("images/p{k}.png", "{site}_{split}.txt", "", "p{k}.png {kind}"),
+    ],
+)
+def test_the_names_of_tables_and_lists_give_the_clients(image, name, header, row, tmp_path):
+    for site, own in (("north", ALL[:6]), ("south", ALL[6:])):
+        write(tmp_path, images(image.replace("{site}", site), own, own[0]))
+        write(tmp_path, {name.format(site=site, split="train"): table(header, row, own, own[0])})
+    common = {f"test{name[-4:]}": table(header, row, OTHERS, 30)}
+    write(tmp_path, images("images/p{k}.png", OTHERS, 30) | common)
+    store = build(tmp_path, GIVEN)
+    assert (by_client(store), shades(store, "test")) == ([ALL[:6], ALL[6:]], OTHERS)
+    assert shades(build(tmp_path, GIVEN | {"leave_out": "north"}), "train") == ALL[6:]
+
+
+def test_a_table_of_one_class_is_a_client_only_among_its_like(tmp_path):
+    files = FLAT | images("images/p{k}.png", [30, 33, 36, 39], 15)
+    write(tmp_path, files | {"south.csv": table("id,label", "p{k},{kind}", [30, 33, 36, 39], 15)})
+    assert "looks like a placeholder" in refusal(tmp_path)
+    (tmp_path / "labels.csv").rename(tmp_path / "north.csv")
+    assert shades(build(tmp_path, GIVEN)) == [*ALL, 30, 33, 36, 39]
+
+
+def test_labels_that_cut_across_the_folders_need_a_choice(tmp_path):
+    files = images("north/p{k}.png", ALL[:6]) | images("south/p{k}.png", ALL[6:], 6)
+    write(tmp_path, files | {"labels.csv": FLAT["labels.csv"]})
+    assert 'set source.label = "label" or source.label = "folder"' in refusal(tmp_path)
+    store = build(tmp_path, GIVEN, label="label")
+    assert [{shade > 5 for shade in own} for own in by_client(store)] == [{False}, {True}]
+    assert shades(store) == ALL
+    store = build(tmp_path, label="folder")
+    assert labels(store) == [
+        "south" if shade > 5 else "north" for shade in whole(store)[:, 0, 0, 0]
+    ]
+    write(tmp_path, {"labels.csv": table("id,folder", "p{k},{kind}")})
+    assert shades(build(tmp_path, label="folder")) == ALL
+
+
+def test_folders_that_look_like_parts_are_classes_on_request(tmp_path, capsys):
+    write(tmp_path, images("batch_1/p{k}.png") | images("batch_2/q{k}.png"))
+    assert 'source.label = "folder"' in refusal(tmp_path)
+    assert build(tmp_path, label="folder").classes == ["batch_1", "batch_2"]
+    assert "no effect" not in "".join(capsys.readouterr())
+
+
+def test_a_client_is_left_out_of_images_that_have_domains_too(tmp_path):
+    rows = "".join(f"p{k},{kind(k)},{'ab'[k > 5]},d{k % 2}\n" for k in ALL)
+    write(tmp_path / "a", FLAT | {"labels.csv": f"id,label,client,domain\n{rows}"})
+    assert shades(build(tmp_path / "a", GIVEN | {"leave_out": "a"})) == ALL[6:]
+    assert shades(build(tmp_path / "a", GIVEN | {"leave_out": "d0"})) == ALL[1::2]
+
+
+def test_row_numbers_count_the_images_of_all_domains(tmp_path):
+    write(tmp_path, images("a/{kind}/{k:02}.png") | images("b/{kind}/{k:02}.png", range(30, 45)))
+    lists = [ALL, list(range(15, 30))]
+    for name in ("0", "a"):
+        store = build(tmp_path, GIVEN | {"leave_out": name, "skip_empty": True}, client_rows=lists)
+        assert shades(store) == list(range(30, 45))
+
+
+def test_images_to_predict_beside_doubled_split_folders_are_skipped(tmp_path, capsys):
+    files = images("seg_train/seg_train/{kind}/{k}.png") | images("seg_pred/seg_pred/{k}.png")
+    store = build(write(tmp_path, files | images("seg_test/seg_test/{kind}/{k}.png", OTHERS)))
+    assert (shades(store, "train"), shades(store, "test"), store.domains) == (ALL, OTHERS, [])
+    assert "15 image(s) have no label" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("test", ["test/{k}.png", "test/images/{k}.png", "pred/{k}.png"])
 def test_unlabelled_test_images_beside_class_folders_are_skipped(test, tmp_path):
     files = images("train/{kind}/{k}.png") | images(test, range(30, 60))
     assert shades(build(write(tmp_path, files))) == ALL

@@ -15,7 +15,7 @@ from hpcfl.data.readers.images.names import (
     steps_of,
     top_of,
 )
-from hpcfl.data.readers.images.samples import Sample
+from hpcfl.data.readers.images.samples import FOLDER, Sample
 from hpcfl.data.readers.tree import Tree
 from hpcfl.data.reading import Reading
 from hpcfl.errors import InputError
@@ -99,27 +99,40 @@ def by_site_folders(pictures: list[str]) -> list[Sample] | None:
     return samples
 
 
-def unlabelled_tests(pictures: list[str]) -> list[str]:
-    """Those of a test folder that has no class folders, where the training folder has."""
+def unlabelled(pictures: list[str]) -> list[str]:
+    """Those in folders such as `test` and `pred` that have no class folders, where `train` has."""
     splits, innermost = folder_splits(pictures), dict[str | None, set[str]]()
     for folder, split in splits.items():
         innermost.setdefault(split, set()).add(posixpath.basename(folder))
     classes, tests = innermost.get("train", set()), innermost.get("test", set())
-    if all(map(is_plain, classes)) or classes & tests:
+    if all(map(is_plain, classes)):
         return []
-    if not all(is_plain(folder) or take_split(folder)[1] == "test" for folder in tests):
-        return []
-    return [name for name in pictures if splits[posixpath.dirname(name)] == "test"]
+    depth = min(len(steps_of(folder)) for folder, split in splits.items() if split == "train")
+    top = top_of(folder for folder, split in splits.items() if split)
+    skipped = {
+        folder
+        for folder, split in splits.items()
+        if split is None
+        and min(top, depth - 2) < len(steps_of(folder)) < depth
+        and posixpath.basename(folder) not in classes
+    }
+    if not classes & tests and all(is_plain(f) or take_split(f)[1] == "test" for f in tests):
+        skipped |= {folder for folder, split in splits.items() if split == "test"}
+    return [name for name in pictures if posixpath.dirname(name) in skipped]
 
 
-def check_classes(origin: str, samples: list[Sample], reading: Reading) -> None:
-    """Other things that images are sorted by look just like classes."""
+def check_classes(origin: str, samples: list[Sample], certain: bool, reading: Reading) -> None:
+    """Other things that images are sorted by look just like classes, unless the user is certain."""
     pairs = {(sample.domain, str(sample.label)) for sample in samples}
     domains, classes = (sorted(set(names)) for names in zip(*pairs, strict=True))
     remedy = f"if the classes are {some(domains, 3)}, move the images up into those folders"
-    if len(classes) > 1 and all(is_part(name) or is_plain(name) for name in classes):
+    if (
+        not certain
+        and len(classes) > 1
+        and all(is_part(name) or is_plain(name) for name in classes)
+    ):
         _check_parts(origin, samples, classes, reading)
-    if all(map(is_client, classes)):
+    if not certain and all(map(is_client, classes)):
         reading.note(
             f"the folders {some(classes, 3)} are taken for the classes; if they are clients, "
             "give each a folder for each class, or a table of labels"
@@ -142,6 +155,6 @@ def _check_parts(origin: str, samples: list[Sample], classes: list[str], reading
     ):
         raise InputError(
             f"{origin}: {doubt}, and no table names their images; add one with the images' names "
-            "and labels, or rename the folders if they are the classes"
+            f'and labels, or set {reading.place}.label = "{FOLDER}" if they are the classes'
         )
     reading.note(f"{doubt}, but count as classes, since each has training and test images")

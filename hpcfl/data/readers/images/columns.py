@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from hpcfl.data.dataset import some
 from hpcfl.data.options import listed
 from hpcfl.data.readers.conventions import ROLES, SPLITS
 from hpcfl.data.reading import Reading
-from hpcfl.data.words import key, plain
+from hpcfl.data.words import Words, key
 from hpcfl.errors import InputError
 from hpcfl.options import suggest
 
@@ -17,7 +19,6 @@ _USUAL = {
     "domain": ROLES["domain"],
     "split": ("split",),
 }
-_GAPS = {"", "?", "na", "n/a", "#n/a", "nan", "null"}
 
 
 def ignored(reading: Reading) -> set[str]:
@@ -42,11 +43,11 @@ def find_column(role: str, names: list[str], file: object, reading: Reading) -> 
     return found[0] if found else None
 
 
-def require_named_columns(names: list[str], files: str, reading: Reading) -> None:
+def require_named_columns(names: list[str], files: str, reading: Reading, but: str = "") -> None:
     """Each column that an option names is in one of the files at least."""
     names = list(dict.fromkeys(filter(None, names)))
     for option in ("label", "client", "ignore"):
-        for name in listed(reading.use(option)):
+        for name in listed(reading.use(option)) if option != but else ():
             if key(name) not in map(key, names):
                 raise InputError(
                     f"{reading.place}.{option}: there is no column {name} in {files}; "
@@ -61,21 +62,25 @@ def no_label_column(names: list[str], files: str, reading: Reading) -> InputErro
     )
 
 
-def gaps(reading: Reading) -> set[str]:
-    """The cells that count as missing, in lower case."""
-    return _GAPS | {plain(value).lower() for value in listed(reading.use("missing_values"))}
+def without_gaps(cells: list[str], reading: Reading) -> list[str]:
+    """Each missing value becomes empty."""
+    from hpcfl.data.readers.tables.cells import Gaps  # Lists are read without pyarrow.
+
+    words = Words.of(np.array(cells, str))
+    return list(np.where(Gaps(reading).among(words), "", words.distinct)[words.codes].tolist())
 
 
 def as_number(cell: str, place: str, reading: Reading) -> float:
-    commas = reading.use("decimal") == ","
-    try:
-        number = float(cell.translate({44: ".", 46: ","}) if commas else cell)
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        remedy = f'set {reading.place}.decimal = ","' if "," in cell and not commas else "mend it"
-        raise InputError(f"{place}: the task needs a number, got {cell!r}; {remedy}")
-    return number
+    from hpcfl.data.readers.tables.numbers import number
+
+    mark = reading.use("decimal")
+    if mark == "auto" and "," in cell:
+        remedy = f'set {reading.place}.decimal = ","'
+    elif math.isfinite(value := number(cell, "." if mark == "auto" else mark)):
+        return value
+    else:
+        remedy = "mend it"
+    raise InputError(f"{place}: the task needs a number, got {cell!r}; {remedy}")
 
 
 def as_split(cell: str, place: str, reading: Reading) -> str:
@@ -88,8 +93,8 @@ def as_split(cell: str, place: str, reading: Reading) -> str:
 
 
 def drop_or_refuse(fault: str, remedy: str, reading: Reading) -> None:
-    """Returns only if the row is to be dropped."""
-    if reading.missing != "drop":
+    """Returns only if the row is to be dropped. Images, labels and owners are never imputed."""
+    if reading.missing == "refuse":
         raise InputError(f'{fault}; {remedy}, or set {reading.place}.missing = "drop"')
 
 

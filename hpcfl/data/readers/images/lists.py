@@ -3,11 +3,13 @@
 import posixpath
 import re
 
-from hpcfl.data.dataset import UNSPLIT, Dataset
+from hpcfl.data.dataset import UNSPLIT, Dataset, some
 from hpcfl.data.readers.conventions import take_split
 from hpcfl.data.readers.images.columns import as_number
+from hpcfl.data.readers.images.names import sites_named_by
 from hpcfl.data.readers.images.samples import (
     Sample,
+    choose_early,
     note_unlabelled,
     read_samples,
     unsplit_if_all_train,
@@ -44,13 +46,11 @@ def find_lists(tree: Tree) -> list[str]:
 def read_lists(origin: str, tree: Tree, lists: list[str], reading: Reading) -> Dataset:
     """DomainNet's `DOMAIN_train.txt`, and the `mnist_m_train_labels.txt` of Ganin's MNIST-M."""
     stems = {name: posixpath.basename(name)[:-4].removesuffix("_labels") for name in lists}
-    domains = {name: take_split(stem)[0].removesuffix("_kfold") for name, stem in stems.items()}
-    if len(set(domains.values())) == 1 and not reading.chooses_domains:
-        domains = dict.fromkeys(lists, "")
+    domains, sites = _owners(stems, reading)
     every = sorted(set(domains.values()) - {""})
-    chosen = reading.choose(every) if every else [""]
+    chosen = choose_early(every, any(sites.values()), reading) or every or [""]
     samples, seen = [], dict[str, tuple[str, str, str]]()
-    for name in (name for name in lists if domains[name] in chosen):
+    for name in (name for name in domains if domains[name] in chosen):
         split, folder = take_split(stems[name])[1] or UNSPLIT, posixpath.dirname(name)
         bases = [posixpath.join(folder, stems[name]), folder, posixpath.dirname(folder), ""]
         bases += [posixpath.join(folder, own) for own in (f"{stems[name]}_images", "images")]
@@ -77,8 +77,28 @@ def read_lists(origin: str, tree: Tree, lists: list[str], reading: Reading) -> D
                     "list it once"
                 )
             label = entry[2] if reading.categorical else as_number(entry[2], place, reading)
-            samples.append(Sample(path, split, label, domains[name]))
+            samples.append(Sample(path, split, label, domains[name], site=sites.get(name, "")))
     if len(chosen) >= len(every) and (left := [p for p in pictures_in(tree) if p not in seen]):
         note_unlabelled(left, reading)
         samples = unsplit_if_all_train(samples)
     return read_samples(origin, tree, samples, reading, every)
+
+
+def _owners(stems: dict[str, str], reading: Reading) -> tuple[dict[str, str], dict[str, str]]:
+    """The domain of each list that is to be read, and the lists' clients."""
+    domains = {name: take_split(stem)[0].removesuffix("_kfold") for name, stem in stems.items()}
+    paths = {name: posixpath.join(posixpath.dirname(name), f"{stems[name]}.txt") for name in stems}
+    by_path = sites_named_by(paths.values())
+    sites = {name: by_path[path] for name, path in paths.items()}
+    if len(set(domains.values())) == 1:
+        is_chosen = reading.chooses_domains and not any(sites.values())
+        return (domains if is_chosen else dict.fromkeys(stems, "")), sites
+    # A list that is named for no domain is a common test set, or else pools the others.
+    named = {take_split(stems[name])[1] for name in stems if domains[name]}
+    nameless = {name: take_split(stems[name])[1] for name in stems if not domains[name]}
+    if nameless and named.isdisjoint(nameless.values()) and "train" in named:
+        reading.corrections.append(f"{some(list(nameless), 3)} was not read")
+        return dict.fromkeys(stems, ""), sites
+    if nameless:
+        reading.note(f"passed over, as named for no domain: {some(list(nameless), 3)}")
+    return {name: domain for name, domain in domains.items() if domain}, {}

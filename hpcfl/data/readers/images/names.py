@@ -5,6 +5,8 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable
 
+from hpcfl.data.dataset import UNSPLIT
+from hpcfl.data.readers import layouts
 from hpcfl.data.readers.conventions import take_split
 
 _PLAIN = {"image", "images", "img", "imgs", "photos", "pictures", "pics", "jpg", "jpeg", "png"}
@@ -62,6 +64,16 @@ def could_be_classes(folders: Collection[str]) -> bool:
     telling = [folder for folder in folders if not any(fits(folder) for fits in others)]
     splits = all(take_split(folder)[1] for folder in folders)
     return len(folders) > 1 and bool(telling) and not splits
+
+
+def sites_named_by(files: Collection[str]) -> dict[str, str]:
+    """The client of each file, as for tables and arrays. It is "" unless several clients train."""
+    paths = layouts.below_top(list(files)) if files else {}
+    splits = layouts.splits_of(paths.values())
+    sites = layouts.sites_of(splits)
+    training = {sites[path] for path in splits if splits[path] in (UNSPLIT, "train")}
+    clients = training if len(training) > 1 else set()
+    return {name: sites[path] if sites[path] in clients else "" for name, path in paths.items()}
 
 
 def top_of(folders: Iterable[str]) -> int:

@@ -5,9 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hpcfl.data.dataset import SITE, UNSPLIT, Arrays, Dataset, some
+from hpcfl.data.options import listed
 from hpcfl.data.readers.pictures import read_pictures
 from hpcfl.data.readers.tree import Tree
-from hpcfl.data.reading import Reading
+from hpcfl.data.reading import Reading, find_name
+
+FOLDER = "folder"
+"""As `source.label`, it says that the folders are the classes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,10 @@ class Sample:
     """The client that its folder is named for."""
 
 
+def wants_owners(reading: Reading) -> bool:
+    return (reading.by_client or reading.chooses_domains) and reading.options.client_rows is None
+
+
 def unsplit_if_all_train(samples: list[Sample]) -> list[Sample]:
     """So that a test share is held out, where the test images have no labels."""
     if all(sample.split == "train" for sample in samples):
@@ -34,6 +42,16 @@ def note_unlabelled(paths: list[str], reading: Reading) -> None:
         reading.note(f"{len(paths):,} image(s) have no label, and are skipped: {some(paths, 3)}")
 
 
+def choose_early(domains: list[str], has_clients: bool, reading: Reading) -> list[str] | None:
+    """The domains to decode. None where clients may be meant, or rows must keep their numbers."""
+    asked = [*listed(reading.options.domain), *listed(reading.leave_out)]
+    if not domains or (asked and reading.options.client_rows is not None):
+        return None
+    if has_clients and not all(find_name(name, domains) for name in asked):
+        return None
+    return reading.choose(domains)
+
+
 def read_samples(
     origin: str,
     tree: Tree,
@@ -41,12 +59,12 @@ def read_samples(
     reading: Reading,
     domains: list[str] | None = None,
 ) -> Dataset:
-    """Images of domains that were not asked for are never decoded."""
+    """`domains` lists them all, where `samples` are of the chosen ones only."""
     domains = domains or sorted({sample.domain for sample in samples} - {""})
-    chosen = set(reading.choose(domains)) if domains else {""}
+    chosen = choose_early(domains, any(s.client or s.site for s in samples), reading)
     splits: dict[str, list[Sample]] = {}
     for sample in samples:
-        if sample.domain in chosen:
+        if chosen is None or sample.domain in chosen:
             splits.setdefault(sample.split, []).append(sample)
     xs = read_pictures({k: [tree[sample.path] for sample in v] for k, v in splits.items()}, reading)
     has_sites = any(sample.site for sample in samples)
@@ -59,4 +77,4 @@ def read_samples(
             arrays[split]["client"] = np.array([sample.client for sample in members])
         if has_sites:
             arrays[split][SITE] = np.array([sample.site for sample in members])
-    return Dataset(origin, arrays, images=True, domains=domains)
+    return Dataset(origin, arrays, images=True, domains=domains if chosen else [])

@@ -55,9 +55,12 @@ class ImageTable:
 
 
 def load_tables(
-    tree: Tree, paths: list[str], index: ImageIndex, reading: Reading
+    tree: Tree, paths: list[str], index: ImageIndex, reading: Reading, optional: bool
 ) -> list[ImageTable]:
-    """A file that cannot be parsed is passed over, unless it seems to hold labels."""
+    """A file that cannot be parsed is passed over, unless it seems to hold labels.
+
+    They are `optional` where the folders can give the labels.
+    """
     loaded = []
     for path in paths:
         likely = is_named_for_labels(path) or may_name_images(tree[path], index)
@@ -69,10 +72,13 @@ def load_tables(
             if table := _load(path, tree[path], index, trial):
                 table.images = _image_column(table, index, reading)
                 loaded.append((table, trial))
-        except InputError:
-            if likely:
+        except InputError as error:
+            if optional:
+                reading.note(f"the folders are taken for the classes; passed over: {error}")
+            elif likely:
                 raise
-            reading.note(f"{path} is passed over, as it cannot be read as a table")
+            else:
+                reading.note(f"{path} is passed over, as it cannot be read as a table")
     known = {
         tuple(t.sheet.names): t.images for t, _ in loaded if t.images >= 0 and t.sheet.has_header
     }
@@ -84,7 +90,7 @@ def load_tables(
             for note in trial.notes:
                 reading.note(note)
     tables, label = [table for table, _ in loaded if table.images >= 0], reading.options.label
-    for table, _ in loaded if label is not None and not tables else ():
+    for table, _ in loaded if label is not None and not (tables or optional) else ():
         if key(label) in map(key, table.sheet.names):
             raise InputError(
                 f"{table.sheet.file} has the column {label}, but none that names the images, "
