@@ -35,6 +35,15 @@ def free_bytes(ranks_on_node: int) -> int:
     return max(0, min(shares))
 
 
+def keep_freed_blocks() -> None:
+    """glibc hands large blocks back to the kernel, and every step would fault them in again."""
+    if libc := _glibc():
+        fast_bins, trim_threshold, most_mapped_blocks = 1, -1, -4
+        libc.mallopt(fast_bins, 0)  # Their small blocks would keep large free ones from merging.
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(most_mapped_blocks, 0)
+
+
 def unmap_large_blocks() -> None:
     """From now on, a block of 32 MiB or more goes back to the kernel when it is freed.
 
@@ -68,6 +77,13 @@ def sparse_zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Zeros on the host that take memory only in the pages that are written to."""
     pages = mmap.mmap(-1, math.prod(shape) * like.itemsize, mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Of a contiguous tensor. One of a single value may have any stride, which `view` keeps."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 @functools.cache

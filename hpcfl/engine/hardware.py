@@ -1,7 +1,6 @@
 """A rank's device, threads and precision, and how many clients it trains at once."""
 
 import contextlib
-import ctypes
 import math
 import os
 import platform
@@ -12,6 +11,7 @@ import torch
 
 from hpcfl.engine.options import EngineOptions
 from hpcfl.errors import InputError
+from hpcfl.memory import keep_freed_blocks
 from hpcfl.mpi.world import World
 
 
@@ -71,7 +71,7 @@ def occupy(options: EngineOptions, world: World) -> Iterator[Hardware]:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         undo.enter_context(torch.enable_grad())
-        _keep_freed_memory()
+        keep_freed_blocks()
         if device.type == "cuda":
             _make_repeatable(device, undo)
         low_precision = torch.bfloat16 if options.precision == "bfloat16" else None
@@ -110,13 +110,3 @@ def _make_repeatable(device: torch.device, undo: contextlib.ExitStack) -> None:
     if not torch.are_deterministic_algorithms_enabled():
         undo.callback(torch.use_deterministic_algorithms, False)
         torch.use_deterministic_algorithms(True, warn_only=True)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and every step would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        fast_bins, trim_threshold, most_mapped_blocks = 1, -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(fast_bins, 0)  # Their small blocks would keep large free ones from merging.
-        mallopt(trim_threshold, 1 << 30)
-        mallopt(most_mapped_blocks, 0)

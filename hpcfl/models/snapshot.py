@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from hpcfl.memory import LARGE_MODEL
+from hpcfl.memory import LARGE_MODEL, bytes_of
 from hpcfl.models.network import Network
 
 
@@ -30,14 +30,14 @@ class _OnDisk(Mapping[str, Tensor]):
         self._places: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
         for name, tensor in state.items():
             self._places[name] = self._file.tell(), tensor.shape, tensor.dtype
-            self._file.write(_bytes_of(tensor.cpu().contiguous()))
+            self._file.write(bytes_of(tensor.cpu().contiguous()))
         self._file.flush()
 
     def __getitem__(self, name: str) -> Tensor:
         start, shape, dtype = self._places[name]
         tensor = torch.empty(shape, dtype=dtype)
         self._file.seek(start)
-        if self._file.readinto(_bytes_of(tensor)) != tensor.nbytes:
+        if self._file.readinto(bytes_of(tensor)) != tensor.nbytes:
             raise OSError(f"the scratch file has lost the weights {name}")
         return tensor
 
@@ -49,12 +49,3 @@ class _OnDisk(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._places)
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor. One of a single value may have any stride, which `view` keeps."""
-    return (
-        tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
-        if tensor.numel()
-        else memoryview(bytearray())
-    )

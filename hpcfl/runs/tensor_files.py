@@ -24,17 +24,13 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> int:
 
 def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
     import safetensors.torch
-    import torch
+
+    from hpcfl.memory import bytes_of
 
     model = safetensors.torch.save(
         {name: t.new_zeros(1, device="cpu") for name, t in tensors.items()}
     )
-
-    def raw(tensor: Any) -> np.ndarray:
-        # A tensor of one value counts as contiguous with any stride, and `view` keeps that.
-        return tensor.cpu().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-
-    _write(path, model, tensors, raw)
+    _write(path, model, tensors, lambda tensor: bytes_of(tensor.cpu().contiguous()))
 
 
 def _write(path: Path, model: bytes, arrays: Mapping[str, Any], raw: Callable[[Any], Any]) -> int:

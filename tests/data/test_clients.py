@@ -71,7 +71,8 @@ LAYOUTS = [
     ("train/site_{}", "test/site_{}", None),
     ("site_{}/train", "site_{}/test", "test"),
 ]
-SUFFIXES = [".csv", ".xlsx", ".parquet", ".npz", ".mat", ".h5", ".npy", ".txt"]
+_OTHERS = (".xlsx", ".parquet", ".npz", ".mat", ".h5", ".npy", ".txt")
+SUFFIXES = [".csv", *(pytest.param(suffix, marks=pytest.mark.slow) for suffix in _OTHERS)]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -21,6 +21,8 @@ from hpcfl.engine.steps import low_rank
 from hpcfl.parts.aggregators import Median, TrimmedMean
 from hpcfl.parts.tasks import Classification
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("places", [1, 25, 70])
 @pytest.mark.parametrize("client", [{"epochs": 3}, {"steps": 11}, {"batch_size": "full"}], ids=str)

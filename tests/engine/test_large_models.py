@@ -19,6 +19,8 @@ from hpcfl.stacking import large_weights
 from hpcfl.stacking.kernels import products
 from hpcfl.stacking.large_weights import LargeWeights, LargeWeightsPass
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def all_large(monkeypatch):

@@ -10,6 +10,8 @@ from small import files, same_bits
 import hpcfl
 from hpcfl.data.store import Store
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def copy_of(tmp_path, monkeypatch):

@@ -11,6 +11,8 @@ from small import distance, files
 import hpcfl
 from hpcfl.report import Report
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 KEPT = HERE / "format_1_unfinished"
 

@@ -18,6 +18,8 @@ from methods.trials import ENGINE, TOLERANCE, distance, matters, plain, product
 
 import hpcfl
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 FILES = sorted(EXAMPLES.glob("*.py"))
@@ -47,7 +49,6 @@ def test_examples_use_only_public_names(path):
 @pytest.mark.parametrize(
     "path", [path for path in FILES if command(path)[0] == "hpcfl"], ids=lambda path: path.name
 )
-@pytest.mark.slow
 def test_the_command_in_each_example_learns(tmp_path, monkeypatch, capsys, path):
     monkeypatch.chdir(ROOT)
     overrides = [word for word in command(path) if "=" in word]

@@ -5,6 +5,8 @@ import json
 import pytest
 from recorded import cases
 
+pytestmark = pytest.mark.slow
+
 RECORDED = json.loads(cases.RESULTS.read_text())
 
 

@@ -14,6 +14,8 @@ import torch
 import hpcfl
 from hpcfl.config import imports
 
+pytestmark = pytest.mark.slow
+
 BUILD = "def build(shape, classes):\n    {late}\n    return blocks.make(shape[0], classes)\n"
 MAKE = (
     "from torch import nn\n"
@@ -65,7 +67,6 @@ def test_runs_in_one_process_each_train_their_own_model(way, tmp_path):
     assert [run.model()[0].out_features for run in runs] == [3, 5, 3, 5]
 
 
-@pytest.mark.slow
 def test_the_runs_of_a_sweep_each_train_their_own_model(tmp_path):
     np.savez(tmp_path / "data.npz", **small.blobs())
     models = [project(tmp_path / str(n), n + 3, way) for n, way in enumerate([*WAYS] * 2)]
@@ -77,7 +78,6 @@ def test_the_runs_of_a_sweep_each_train_their_own_model(tmp_path):
     assert copied == {f"WIDTH = {width}\n" for width in range(3, 3 + len(models))}
 
 
-@pytest.mark.slow
 def test_a_sweep_that_starts_in_one_of_the_folders_keeps_them_apart(tmp_path):
     np.savez(tmp_path / "data.npz", **small.blobs())
     project(tmp_path / "a", 3), project(tmp_path / "b", 5)
@@ -101,7 +101,6 @@ def test_loaded_models_that_import_in_forward_each_get_their_own(tmp_path):
     assert [model(torch.ones(6))[0].item() for model in models * 2] == [3, 5, 3, 5]
 
 
-@pytest.mark.slow
 def test_a_sweep_runs_its_copy_of_an_object_from_a_roundabout_path(tmp_path, monkeypatch):
     (tmp_path / "notebooks").mkdir()
     (tmp_path / "roundabout.py").write_text(
@@ -243,7 +242,6 @@ def test_a_function_may_change_the_path_in_a_run_with_parts_from_two_folders(tmp
     assert width_of(run) == 3
 
 
-@pytest.mark.slow
 def test_the_latest_loaded_model_can_be_pickled_and_sent_to_ranks(tmp_path):
     for name in "ab":
         model = project(tmp_path / name, 3)

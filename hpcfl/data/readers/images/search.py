@@ -6,6 +6,7 @@ import re
 
 from hpcfl.data.readers.conventions import (
     PARQUET,
+    PROSE,
     TABLES,
     WORKBOOKS,
     split_of,
@@ -17,7 +18,6 @@ from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, Tree
 from hpcfl.errors import InputError
 
-_PROSE = re.compile(r"readme|licen[cs]e|attribution|citation|changelog", re.IGNORECASE)
 _DUMMY = re.compile(r"submission|^sample[\W_]*(sub|solution|output|answer|prediction)", re.I)
 _LABELS = re.compile(r"label|annotation|metadata|truth", re.IGNORECASE)
 
@@ -29,7 +29,7 @@ def possible_tables(tree: Tree, pictures: list[str]) -> list[str]:
     return [
         name
         for name in names
-        if not (_PROSE.search(stem := _stem(name)) or _DUMMY.search(stem))
+        if not (PROSE.search(stem := _stem(name)) or _DUMMY.search(stem))
         and (stem not in stems or is_named_for_labels(stem))
     ]
 
