@@ -18,6 +18,7 @@ from hpcfl.data.notices import tell
 from hpcfl.data.options import DataOptions
 from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.readers import Reader, find_reader
+from hpcfl.data.readers.conventions import ROLES
 from hpcfl.data.reading import Reading
 from hpcfl.data.store import FORMAT, read_manifest, write_manifest
 from hpcfl.data.words import key
@@ -93,7 +94,7 @@ def _find(first: Path, second: Path, reader: Reader, reading: Reading) -> Path |
     if source and not source.change_nothing:
         return None
     if "used" in manifest:
-        return first if source is None or _needs_no_change(manifest, source) else None
+        return first if source is None or _needs_no_change(manifest, source, reading) else None
     # Version 0.1.0 built it. Unless that leaves no doubt, the input is read once more.
     fractions = any(isinstance(label, float) for label in manifest["classes"] or ())
     if not (fractions or set(reading.unused()) - _PATHS or reader.revised()):
@@ -107,10 +108,12 @@ def _find(first: Path, second: Path, reader: Reader, reading: Reading) -> Path |
     return first
 
 
-def _needs_no_change(target: Mapping[str, Any], source: Features) -> bool:
+def _needs_no_change(target: Mapping[str, Any], source: Features, reading: Reading) -> bool:
     own = [key(column["name"]) for column in (target["features"] or {}).get("columns") or ()]
     same = not target["columns"] or own == [key(column.name) for column in source.columns or ()]
-    return bool(target["verbatim"] and same)
+    label = (target["features"] or {}).get("label")
+    found = not label or reading.options.label or key(label) in (*ROLES["y"], key(source.label))
+    return bool(target["verbatim"] and same and found)
 
 
 def _keep(

@@ -61,8 +61,9 @@ class Samples:
             if features.columns is None:
                 training = (block for block, _ in self._blocks(train))
                 found = learn_columns(dataset.columns, training, dataset.origin, reading.place)
-                features.columns, features.label = found, dataset.label
+                features.columns = found
                 features.missing, features.missing_values = reading.missing, reading.missing_values
+            features.label = dataset.label
             self._encode = encoder(features.columns, dataset.columns)
         if reading.standardise:
             self._learn_scale(train)

@@ -368,3 +368,51 @@ def test_pfllibs_texts_are_tokens_with_their_lengths(tmp_path):
     store = build(tmp_path, GIVEN)
     assert whole(store, "test").tolist() == [[4, 5, 0], [6, 7, 8]]
     assert whole(store, "test", "length").tolist() == [2, 3]
+
+
+def test_copies_that_names_do_not_give_away_are_found_by_their_rows(tmp_path, capsys):
+    lay_out(tmp_path / "a", "site_{}")
+    save(tmp_path / "a/raw/SITE_1", ".xlsx", 1)
+    assert owners(build(tmp_path / "a", GIVEN)) == [[1], [2], [10]]
+    assert "rows in common" not in capsys.readouterr().err
+    save(tmp_path / "a/everything", ".xlsx", 2)
+    assert "have 20 rows in common" in refusal(tmp_path / "a", GIVEN)
+    save(lay_out(tmp_path / "b", "site_{}") / "old", ".csv", 2)
+    build(tmp_path / "b")
+    assert "b/old.csv and b/site_2.csv have 20 rows in common" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".npy"])
+@pytest.mark.parametrize("folders", [("", ""), ("raw/", "processed/")])
+def test_whole_arrays_beside_their_splits_are_passed_over(folders, suffix, tmp_path):
+    save(tmp_path / f"{folders[1]}train", suffix, 1)
+    save(tmp_path / f"{folders[1]}test", suffix, 1, test=True)
+    (tmp_path / folders[0]).mkdir(exist_ok=True)
+    for name, array in {"X": np.ones((14, 2)), "y": np.arange(14) % 2}.items():
+        (np.save if suffix == ".npy" else np.savetxt)(
+            tmp_path / f"{folders[0]}{name}{suffix}", array
+        )
+    assert whole(build(tmp_path))[:, 0].tolist() == list(range(100, 110))
+
+
+@pytest.mark.parametrize("suffixes", [(".csv", ".xlsx"), (".xlsx", ".csv")])
+def test_the_splits_may_have_different_formats(suffixes, tmp_path):
+    save(tmp_path / "train", suffixes[0], 1)
+    save(tmp_path / "test", suffixes[1], 1, test=True)
+    assert [len(split) for split in build(tmp_path).splits.values()] == [4, 10]
+
+
+@pytest.mark.parametrize("separator", [";", " "])
+def test_a_file_of_labels_is_not_split_where_the_features_are_not(separator, tmp_path):
+    x = f"a{separator}b\n" + "".join(f"{k}{separator}0,5\n" for k in range(10))
+    write(tmp_path, {"X.csv": x, "y.csv": "price\n" + "".join(f"{k},5\n" for k in range(10))})
+    store = build(tmp_path, categorical=False)
+    assert whole(store, name="y").tolist() == (whole(store)[:, 0] + 0.5).tolist()
+    write(tmp_path, {"y.csv": "heart failure\nno disease\n" * 5})
+    assert build(tmp_path).classes == ["heart failure", "no disease"]
+
+
+def test_labels_in_another_order_are_refused_whatever_their_ids_are_called(tmp_path):
+    x = "patient_id,a\n" + "".join(f"{k},1\n" for k in range(10))
+    y = "id,label\n" + "".join(f"{9 - k},{k % 2}\n" for k in range(10))
+    assert "in another order" in refusal(write(tmp_path, {"X.csv": x, "y.csv": y}))

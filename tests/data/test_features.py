@@ -320,6 +320,9 @@ def test_a_target_follows_the_sources_label_and_marks_of_missing_values(tmp_path
     data = (f"source={save(tmp_path, source=table, target=table[::-1])}", "source.label=outcome")
     data += (f"target={tmp_path}/target.csv",)
     assert stores(*data)["target"].classes == ["?", "x", "z"]
+    other = save(tmp_path, other=table.rename(columns={"outcome": "died"}))
+    with pytest.raises(hpcfl.InputError, match=r"target\.label"):
+        stores(*data, f"source={other}", "source.label=died")
     target = stores(*data, "source.missing=impute", "source.missing_values=-9")["target"]
     assert target.classes == ["x", "z"] and whole(target, "test").tolist() == [
         [2, 7],

@@ -233,12 +233,18 @@ def test_tables_give_the_splits_that_class_folders_do_not(files, tmp_path):
     assert len(shades(build(tmp_path, test=0.2), "test")) == 3
 
 
-def test_lists_of_several_folds_are_refused_unless_a_share_is_held_out(tmp_path):
+def test_lists_of_several_folds_get_a_warning_and_a_share_is_held_out(tmp_path, capsys):
     folds = halves("test1.txt", "train1.txt", "", "p{k}") | halves(
         "train2.txt", "test2.txt", "", "p{k}"
     )
-    assert "set source.test = 0.2" in refusal(write(tmp_path, CLASSED | folds))
-    assert shades(build(tmp_path, test=0.2)) == ALL
+    assert shades(build(write(tmp_path, CLASSED | folds))) == ALL
+    assert "the tables' splits are not used" in capsys.readouterr().err
+
+
+def test_a_list_of_errors_is_no_split(tmp_path, capsys):
+    errors = {"val_errors.csv": table("file,loss", "p{k}.png,0.5", ALL[:6])}
+    assert len(shades(build(write(tmp_path, CLASSED | errors)), "test")) == 3
+    assert "val_errors.csv is not taken for a split" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -219,6 +219,7 @@ def test_positive_labels_become_class_one(values, positive, expected, tmp_path):
     ("row", "header", "first"),
     [
         ("20   170\t{}", "a   b\tlabel\n", [20, 170]),
+        ("12 500\t40\t{}", "annual income\tage\tlabel\n", [12500, 40]),
         ("0,5 0,25 {}", "", [0.5, 0.25]),
         ("1.234.500;2;{}", "a;b;label\n", [1234500, 2]),
         ("1\t2\t{}\n1\t\t2\t0", "", [1, 2]),
@@ -251,7 +252,12 @@ def test_a_first_row_of_gaps_is_a_row(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("end", "rows"), [("Total,45,5\nMean,4.5,0.5\nExported today,,\n", 10), ("Sum,3,1\n", 11)]
+    ("end", "rows"),
+    [
+        ("Total,45,5\nMean,4.5,0.5\nExported today,,\n", 10),
+        ("Mean,4.5,0.5\nTotal (n=10),45,5\n", 10),
+        ("Sum,300,1\n", 11),
+    ],
 )
 def test_totals_are_told_from_a_patient_of_that_name(end, rows, tmp_path):
     text = "name,a,label\n" + "".join(f"p{k},{k},{k % 2}\n" for k in range(10)) + end

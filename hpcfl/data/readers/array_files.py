@@ -7,7 +7,7 @@ from dataclasses import replace
 from hpcfl.data.dataset import Dataset, some
 from hpcfl.data.readers import layouts
 from hpcfl.data.readers.arrays import read_npy_files
-from hpcfl.data.readers.candidates import PLAINLY_DATA
+from hpcfl.data.readers.candidates import PLAINLY_DATA, named_for_splits
 from hpcfl.data.readers.conventions import (
     ARRAYS,
     ROLES,
@@ -43,9 +43,10 @@ def read_npy_tree(origin: str, tree: Tree, reading: Reading) -> Dataset:
     if len(set(layouts.sites_of(layouts.splits_of(groups)).values())) > 1:
         return _join(origin, tree, groups, read, reading)
     paths = layouts.below_top(names)
-    if groups and (inner := [k for k in names if "/" in take_split(paths[k][:-4])[0]]):
-        reading.note(f"passed over, as no part of the data: {some(inner, 3)}")
-        names = sorted(set(names) - set(inner)) or names
+    folders = {posixpath.dirname(name) for own in groups.values() for name in own.values()}
+    if groups and (others := [name for name in names if posixpath.dirname(name) not in folders]):
+        reading.note(f"passed over, as no part of the data: {some(others, 3)}")
+        paths = layouts.below_top(names := sorted(set(names) - set(others)))
     return read_npy_files(origin, {paths[name]: tree[name] for name in names}, reading)
 
 
@@ -91,6 +92,7 @@ def _groups(names: list[str], reading: Reading) -> Groups:
     whole_sets = {path: files for path, files in groups.items() if "x" in files}
     if not any("y" in files for files in whole_sets.values()):
         return {}
+    whole_sets = {path: whole_sets[path] for path in named_for_splits(list(whole_sets))}
     nameless = {p: f for p, f in whole_sets.items() if not _without_splits(p) and "y" in f}
     training = any(split_of(path) in (None, "train") for path in nameless)
     return nameless if training else whole_sets

@@ -12,6 +12,7 @@ from hpcfl.data.readers.conventions import (
     TABLES,
     split_of,
     suffix_of,
+    take_split,
     without_suffix,
 )
 from hpcfl.data.readers.layouts import below_top
@@ -43,7 +44,7 @@ def data_files(origin: str, tree: Tree, reading: Reading) -> list[str]:
             f"{origin} holds no images, tables or arrays, only {some(list(tree), 5) or 'nothing'}; "
             "check the path"
         )
-    files = _named_for_splits(files)
+    files = named_for_splits(files)
     if suffix_of(files[0]) in TABLES:
         others = [name for name in every if suffix_of(name) not in PLAINLY_DATA]
         files = _with_tables_alike(files, others, tree, reading)
@@ -65,7 +66,7 @@ def _is_leaf(file: File) -> bool:
     return bool(re.search(rb'"(users|user_data|num_samples|hierarchies)"', head))
 
 
-def _named_for_splits(files: list[str]) -> list[str]:
+def named_for_splits(files: list[str]) -> list[str]:
     """Where some are named for training, those that are named for no split are something else."""
     splits = {name: split_of(path) for name, path in below_top(files).items()}
     return [name for name in files if splits[name]] if "train" in splits.values() else files
@@ -76,19 +77,21 @@ def _with_tables_alike(
 ) -> list[str]:
     """One hospital sends a CSV file and the next a workbook. But `heart_raw.xlsx` beside
     `heart.csv` is a copy, and joining it would train on test rows."""
-    stems = set(map(without_suffix, files))
-    others = [name for name in others if not _stems_in(name) & stems]
+    stems, parts = set(map(_stem, files)), set[str]().union(*map(_starts, files))
+    others = [name for name in others if not (_starts(name) & stems or _stem(name) in parts)]
     if not others:
         return files
     from hpcfl.data.readers.tables import column_names
 
     wanted = column_names(tree[files[0]], reading)
     alike = [name for name in others if wanted and column_names(tree[name], reading) >= wanted]
-    joined = _named_for_splits(sorted([*files, *alike]))
+    joined = named_for_splits(sorted([*files, *alike]))
     if not (added := some(sorted(set(joined) - set(files)), 5)):
         return files
     has_owners = reading.options.client is not None or wanted & {*ROLES["client"], "domain"}
-    if has_owners or not (reading.by_client or reading.chooses_domains):
+    have = {split_of(name) for name in files}
+    lacks_split = not have & {None, "train"} or (have == {"train"} and not reading.options.test)
+    if not lacks_split and (has_owners or not (reading.by_client or reading.chooses_domains)):
         reading.note(
             f"not read, though they have the data's columns: {added}. "
             f"If they are no copies, save them as {suffix_of(files[0])}"
@@ -99,7 +102,14 @@ def _with_tables_alike(
     return joined
 
 
-def _stems_in(name: str) -> set[str]:
+def _stem(name: str) -> str:
+    """Without its folders, unless it is called just `train` or `data`, as in any client's."""
+    folder, stem = posixpath.split(without_suffix(name).casefold())
+    return stem if take_split(stem)[0] not in ("", "data") else f"{folder}/{stem}"
+
+
+def _starts(name: str) -> set[str]:
     """`heart` and `heart_raw`, for `heart_raw.xlsx`."""
-    stem = without_suffix(name)
-    return {stem, *(stem[: cut.start()] for cut in re.finditer(r"[^\w/]|_", stem))}
+    folder, stem = posixpath.split(without_suffix(name))
+    cuts = [*(cut.start() for cut in re.finditer(r"[\W_]", stem)), len(stem)]
+    return {_stem(posixpath.join(folder, f"{stem[:cut]}.table")) for cut in cuts}

@@ -79,11 +79,13 @@ def read_files(origin: str, tree: Tree, names: list[str], reading: Reading) -> D
     if _holds_images(tree[names[0]]):
         files = [(splits[path], sites[path], tree[name]) for name, path in paths.items()]
         return _read_image_parquet(origin, files, reading)
-    if held := [name for name in names if splits[paths[name]] not in (UNSPLIT, "train")]:
-        rest = sorted(set(names) - set(held))
-        if rest and all(_lacks_labels(tree[name], tree[rest[0]], reading) for name in held):
-            paths, splits = {name: paths[name] for name in rest}, dict.fromkeys(splits, UNSPLIT)
-        elif rest and not split_of(paths[rest[0]]):
+    held = [name for name in names if splits[paths[name]] not in (UNSPLIT, "train")]
+    if held and (rest := sorted(set(names) - set(held))):
+        held = [name for name in held if not _lacks_labels(tree[name], tree[rest[0]], reading)]
+        paths = {name: paths[name] for name in sorted([*rest, *held])}
+        if not held:
+            splits = dict.fromkeys(splits, UNSPLIT)
+        elif not split_of(paths[rest[0]]):
             reading.note(f"held out, as named for testing or validation: {some(held, 5)}")
     reading = replace(reading, several=len(paths) > 1)
 
@@ -101,13 +103,10 @@ def _lacks_labels(test: File, train: File, reading: Reading) -> bool:
         return False
     from hpcfl.data.readers.tables import column_names, label_names
 
-    wanted = column_names(train, reading)
-    features = wanted - label_names(reading)
-    if (
-        column_names(test, reading)
-        or not features
-        or column_names(test, reading, features) != features
-    ):
+    if column_names(test, reading):
+        return False
+    features = column_names(train, reading) - label_names(reading)
+    if not features or column_names(test, reading, features) != features:
         return False
     reading.note(f"{test.name.rpartition('/')[2]} has no labels, and is passed over")
     return True

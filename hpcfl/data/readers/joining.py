@@ -8,6 +8,7 @@ import numpy as np
 from hpcfl.data.columns import Column
 from hpcfl.data.dataset import SITE, UNSPLIT, Dataset, some
 from hpcfl.data.options import listed
+from hpcfl.data.readers.copies import Copies
 from hpcfl.data.readers.pile import Pile
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows, Spool, blocks
@@ -30,6 +31,7 @@ def join(origin: str, pieces: Iterable[Piece], reading: Reading) -> Dataset:
     piles: dict[str, Pile] = {}
     files: dict[str, list[str]] = {}
     joined, first, place, marks = None, "", reading.place, dict[str, str]()
+    copies = Copies()
     for piece in pieces:
         dataset = piece.dataset
         dataset.check()
@@ -45,6 +47,7 @@ def join(origin: str, pieces: Iterable[Piece], reading: Reading) -> Dataset:
                 arrays.setdefault("domain", Words.repeat(piece.domain, count))
             if dataset.columns:
                 arrays["x"] = _recoded(arrays["x"], dataset, joined.columns, place)
+            copies.add(dataset.origin, arrays["x"])
             piles.setdefault(split, Pile()).add(arrays, dataset.origin, finite=False)
             files.setdefault(split, []).append(dataset.origin)
         _merge(dataset, joined, place)
@@ -52,6 +55,7 @@ def join(origin: str, pieces: Iterable[Piece], reading: Reading) -> Dataset:
         if piece.split in (UNSPLIT, "train"):
             joined.empty_clients += dataset.empty_clients
     assert joined
+    copies.check(reading)
     if "," in marks and "?" in marks:
         raise InputError(
             f"{marks[',']} has decimal commas, so the points in {marks['?']} could mark decimals "

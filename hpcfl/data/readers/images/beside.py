@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from hpcfl.data.dataset import UNSPLIT, some
+from hpcfl.data.readers.conventions import take_split, without_suffix
 from hpcfl.data.readers.images import columns, placing
 from hpcfl.data.readers.images.names import sites_named_by
 from hpcfl.data.readers.images.rows import Rows
@@ -75,17 +76,22 @@ def _with_splits(rows: Rows, samples: list[Sample]) -> list[Sample]:
     """A share to hold out takes the place of the tables' test split, as it does of a test file."""
     reading, images = rows.reading, dict.fromkeys(sample.path for sample in samples)
     option = f"{reading.place}.test"
-    if not any(_holds_out(rows, table, images) for table in rows.tables):
+    if not (holding := [table for table in rows.tables if _holds_out(rows, table, images)]):
+        return samples
+    # `val_errors.csv` is no split, unless there is a table of the training images too.
+    stems = [without_suffix(table.path).rpartition("/")[2] for table in holding]
+    named = any(rows.split_column(t) is not None or t.split == "train" for t in rows.tables)
+    if not named and all(take_split(stem)[0] for stem in stems):
+        reading.note(f"{rows.files} is not taken for a split; if it is one, call it just test")
         return samples
     try:
         trial = Rows(rows.tree, rows.tables, rows.index, reading.aside())
         said = placing.splits_by_tables(trial, images, [])
     except InputError as error:
-        if not reading.options.test:
-            raise InputError(f"{error}. To go without these splits, set {option} = 0.2") from None
-        said = []
+        reading.note(f"warning: the tables' splits are not used, because of this: {error}")
+        return samples
     found = {split for source in said for split in source.values()}
-    if reading.options.test and (not said or "test" in found):
+    if reading.options.test and "test" in found:
         reading.note(f"{option} is set, so the splits of {rows.files} are not used")
         return samples
     if not found - {"train"}:

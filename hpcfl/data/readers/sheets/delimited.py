@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -24,6 +25,7 @@ CHUNK = 1 << 22
 """Characters."""
 LONGEST_ROW = 1 << 24
 _SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
+_GROUPED = re.compile(r"[+\-\u2212]?[1-9]\d{0,2}(\s\d{3})+([.,]\d*)?")
 _END = "\x04"
 """A row of this follows each chunk. If it does not come back, the chunk ended inside quotes."""
 
@@ -38,8 +40,9 @@ def open_delimited(file: File, reading: Reading, labels: Collection[str]) -> Ite
         # Where every row ends in separators, pyarrow is told to expect them.
         width = max(len(header.names), int(np.median([len(cells) for cells in rows])))
         blocks = functools.partial(_blocks, text, header, width, file, reading)
-        yield header.sheet(
-            file, blocks, "line", f"text, separated by {_SEPARATORS[header.separator]}s"
+        name = _SEPARATORS[header.separator]
+        yield replace(
+            header.sheet(file, blocks, "line", f"text, separated by {name}s"), separator=name
         )
 
 
@@ -55,7 +58,7 @@ def _splittings(head: list[str], reading: Reading) -> dict[str, Lines]:
     if len(widths.get(" ", ())) == 1:
         # Aligned columns may have tabs here and there, and their numbers decimal commas.
         headless = reading.options.header is False
-        for s in [s for s in heads if s == "\t" or (s == "," and headless)]:
+        for s in [s for s in heads if s == "\t" or (s == "," and (headless or "," not in head[0]))]:
             glued = sum(any(map(_are_numbers, cells)) for cells in heads[s]) > len(head) / 2
             if glued or (s == "\t" and headless and len(widths[s]) > 1):
                 del heads[s]
@@ -63,7 +66,8 @@ def _splittings(head: list[str], reading: Reading) -> dict[str, Lines]:
 
 
 def _are_numbers(cell: str) -> bool:
-    return len(pieces := cell.split()) > 1 and all(map(NUMBER.fullmatch, pieces))
+    pieces = [cell] if _GROUPED.fullmatch(cell.strip()) else cell.split()
+    return len(pieces) > 1 and all(map(NUMBER.fullmatch, pieces))
 
 
 def _line(text: IO[str], file: File) -> str:

@@ -70,7 +70,7 @@ def find_header(
         reading.note(f"{len(titles)} line(s) above the table are passed over, from {title!r} on")
     if (
         header.written
-        and header.separator in (" ", "\t")
+        and header.separator == " "
         and _has_row_names(header, whole[header.separator])
     ):
         reading.note("the rows have one cell more than the header, which is taken for their number")

@@ -43,6 +43,8 @@ class Sheet:
     """How the file was taken apart, in words."""
     all_rows: Callable[[], Iterator[Block]] | None = None
     """With the blank ones too, where the format has any."""
+    separator: str = "auto"
+    """A text file's, as the option names it."""
 
     def where(self, line: int, column: int) -> str:
         return f"{self.file}, {self.unit} {line}, column {self.names[column]}"

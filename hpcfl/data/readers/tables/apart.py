@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from hpcfl.data.options import listed
 from hpcfl.data.readers.conventions import ROLES, take_split, without_suffix
 from hpcfl.data.readers.sheets import open_sheet
 from hpcfl.data.readers.sheets.sheet import Block, Sheet, as_words
-from hpcfl.data.readers.tables.cells import Cells, Gaps, with_decimal_mark
+from hpcfl.data.readers.tables.cells import GAPS, Cells, Gaps, with_decimal_mark
 from hpcfl.data.readers.tables.numbers import is_number
 from hpcfl.data.readers.tables.table import read_sheet, require_numbers, tag_words
 from hpcfl.data.readers.tree import File
@@ -39,7 +39,7 @@ def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
         features = opened.enter_context(open_sheet(files["x"], reading))
         rows, chosen = sum(map(len, features.blocks())), {}
         for role in roles:
-            sheet = opened.enter_context(open_sheet(files[role], reading.but(header=False)))
+            sheet = opened.enter_context(_open_beside(files[role], features, reading))
             sheet = _below_header(sheet, features, rows, role)
             chosen[role] = sheet, _choose(sheet, features, role, reading)
         ignore = [*ignored.values(), *_copies_of_labels(features, *chosen["y"], reading)]
@@ -53,6 +53,27 @@ def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
             if USABLE in arrays:
                 arrays[USABLE] = arrays[USABLE][:] & filled
     return dataset
+
+
+@contextmanager
+def _open_beside(file: File, features: Sheet, reading: Reading) -> Iterator[Sheet]:
+    """With the features' separator, so that `0,5` and `heart failure` stay whole."""
+    separator = features.separator if len(features.names) > 1 else reading.options.separator
+    with open_sheet(file, reading.but(header=False, separator=separator)) as sheet:
+        if sheet.separator != "space" or _ends_in_numbers(sheet):
+            yield sheet
+            return
+    with open_sheet(file, reading.but(header=False, separator="tab")) as sheet:
+        yield sheet
+
+
+def _ends_in_numbers(sheet: Sheet) -> bool:
+    """Or in an index and a label, as R writes them."""
+    try:
+        block = next(sheet.blocks())
+    except (InputError, StopIteration):
+        return False
+    return all(map(is_number, block.row(len(block) - 1)[:-1]))
 
 
 def _stem(file: File) -> str:
@@ -72,7 +93,11 @@ def _below_header(sheet: Sheet, features: Sheet, rows: int, role: str) -> Sheet:
     has_header = False
     if filled and not sheet.has_header and len(whole) > rows:
         first, *others = (last.distinct[k] for k in np.unique(last.codes))
-        word = not is_number(first) and (last.codes == last.codes[0]).sum() == 1
+        word = (
+            not is_number(first)
+            and first.lower() not in GAPS
+            and (last.codes == last.codes[0]).sum() == 1
+        )
         sure = word and (key(first) in ROLES[role] or all(map(is_number, filter(None, others))))
         possible = word or (
             features.has_header and first.isdigit() and int(first) < len(sheet.names)
@@ -103,6 +128,8 @@ def _choose(sheet: Sheet, features: Sheet, role: str, reading: Reading) -> list[
     if option and given is not None and key(given) in (*keys, _stem(sheet.file)):
         reading.use(option)
     if not sheet.has_header or len(keys) == 1:
+        if len(keys) > 1:
+            reading.note(f"all {len(keys)} columns of {_stem(sheet.file)} are read as its values")
         return list(range(len(keys)))
     shared = [k for k, name in enumerate(keys) if name in theirs and not name.isdigit()]
     for slot in shared:
@@ -120,15 +147,33 @@ def _choose(sheet: Sheet, features: Sheet, role: str, reading: Reading) -> list[
             f"{sheet.file} has the columns {', '.join(sheet.names)}; "
             f"name one as {reading.place}.{option or 'label'}"
         )
+    for slot in (slot for slot in rest if found and slot not in found):
+        _require_same_order(sheet, slot, features)
     return found or rest
 
 
-def _agree(first: Sheet, one: int, second: Sheet, other: int) -> bool:
-    def words(sheet: Sheet, slot: int) -> np.ndarray:
-        column = Words.join([as_words(block.columns[slot]) for block in sheet.blocks()])
-        return np.array(list(map(as_category, column.distinct.tolist())))[column.codes]
+def _require_same_order(sheet: Sheet, slot: int, features: Sheet) -> None:
+    """A column of names may be called otherwise in the features' file."""
+    own = _words(sheet, slot)
+    if len(ordered := np.unique(own)) < len(own):
+        return
+    for other, name in enumerate(features.names):
+        if not other or "id" in name.lower():
+            theirs = _words(features, other)
+            if np.array_equal(np.sort(theirs), ordered) and not np.array_equal(theirs, own):
+                raise InputError(
+                    f"{sheet.file} has the column {sheet.names[slot]} in another order than "
+                    f"{features.file} has {name}; put their rows in the same order"
+                )
 
-    return np.array_equal(words(first, one), words(second, other))
+
+def _words(sheet: Sheet, slot: int) -> np.ndarray:
+    column = Words.join([as_words(block.columns[slot]) for block in sheet.blocks()])
+    return np.array(list(map(as_category, column.distinct.tolist())))[column.codes]
+
+
+def _agree(first: Sheet, one: int, second: Sheet, other: int) -> bool:
+    return np.array_equal(_words(first, one), _words(second, other))
 
 
 def _copies_of_labels(

@@ -25,7 +25,7 @@ from hpcfl.errors import InputError
 
 BLANKS = ("", "nan", "#n/a", "n/a", "null")
 """No label or owner is called so."""
-_GAPS = (*BLANKS, "na", "?", "<na>", "\\n", "#div/0!", "#value!", "#ref!", "#num!", "#null!")
+GAPS = (*BLANKS, "na", "?", "<na>", "\\n", "#div/0!", "#value!", "#ref!", "#num!", "#null!")
 _INFINITE = re.compile(r"[+\-\u2212]?(inf|infinity|\u221e)", re.IGNORECASE)
 _DECIMAL_POINT = r"^[ +-]*(0?\.[0-9]|[0-9]{4,}\.|[0-9]+\.([0-9]{0,2}|[0-9]{4,}) *$|[0-9.]+[eE])"
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ class Gaps:
         numbers = {w: number(w, mark if "," in w else ".") for w in self._given}
         self._numbers = {value: w for w, value in numbers.items() if not math.isnan(value)}
 
-    def among(self, words: Words, usual: tuple[str, ...] = _GAPS) -> np.ndarray:
+    def among(self, words: Words, usual: tuple[str, ...] = GAPS) -> np.ndarray:
         """For each distinct word."""
 
         def is_gap(word: str) -> bool:
