@@ -416,3 +416,56 @@ def test_labels_in_another_order_are_refused_whatever_their_ids_are_called(tmp_p
     x = "patient_id,a\n" + "".join(f"{k},1\n" for k in range(10))
     y = "id,label\n" + "".join(f"{9 - k},{k % 2}\n" for k in range(10))
     assert "in another order" in refusal(write(tmp_path, {"X.csv": x, "y.csv": y}))
+
+
+def test_copies_are_told_by_whole_samples(tmp_path, capsys):
+    repeated = TABLE + "0,0\n" * 10
+    write(tmp_path / "a", {"heart.csv": repeated, "heart.tsv": repeated.replace(",", "\t")})
+    assert "20 rows in common" in refusal(tmp_path / "a")
+    opposite = "a\tlabel\n" + "".join(f"{k}\t{1 - k % 2}\n" for k in range(10))
+    build(write(tmp_path / "b", {"north.csv": TABLE, "south.tsv": opposite}), GIVEN)
+    assert "in common" not in capsys.readouterr().err
+
+
+def test_each_clients_file_may_have_the_same_name_in_another_format(tmp_path):
+    for client, suffix in zip(CLIENTS, (".csv", ".csv", ".xlsx"), strict=True):
+        save(tmp_path / f"site_{client}/patients", suffix, client)
+    assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
+
+
+def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
+    save(tmp_path / "train", ".csv", 1)
+    save(tmp_path / "raw/train", ".xlsx", 2)
+    save(tmp_path / "test", ".xlsx", 1, test=True)
+    assert owners(build(tmp_path)) == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "header", "expected"),
+    [
+        ("{};1", "{0},{0}07", ",price", [107]),
+        ("{} 1", "{}07,7", "", [107, 7]),
+        ("{},1", "{}07 7", "", [107, 7]),
+    ],
+)
+def test_a_file_of_labels_may_have_its_own_separator(x, y, header, expected, tmp_path):
+    rows = range(1, 11)
+    write(
+        tmp_path,
+        {
+            "X.txt": "\n".join(map(x.format, rows)),
+            "y.txt": "\n".join([header, *map(y.format, rows)]).lstrip("\n"),
+        },
+    )
+    store = build(tmp_path, categorical=False)
+    first = [whole(store, k, "y")[whole(store, k)[:, 0] == 1] for k in ("train", "test")]
+    assert np.concatenate(first).ravel().tolist() == expected
+
+
+def test_owners_may_lie_beside_the_splits_folders(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        np.save(tmp_path / split / "x.npy", np.ones((4, 2)))
+        np.save(tmp_path / split / "y.npy", np.arange(4) % 2)
+    np.save(tmp_path / "client_train.npy", [0, 1, 1, 1])
+    assert build(tmp_path, GIVEN).splits["train"].sizes.tolist() == [1, 3]

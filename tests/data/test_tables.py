@@ -270,3 +270,10 @@ def test_rows_between_stray_quotes_are_pointed_out(tmp_path, capsys):
     rows[4] = rows[9] = '1\t"he said\t0\n'
     build(write(tmp_path, {"t.tsv": "a\tnote\tlabel\n" + "".join(rows)}) / "t.tsv", ignore="note")
     assert "from line 6 on holds what look like rows" in capsys.readouterr().err
+
+
+def test_a_row_with_the_label_y_does_not_beat_a_header_with_row_numbers(tmp_path):
+    text = ",a,class\n" + "".join(f"{k},{k + 0.5},{'yn'[k % 2]}\n" for k in range(10))
+    store = build(write(tmp_path, {"t.csv": text}) / "t.csv")
+    assert sorted([*whole(store).flat, *whole(store, "test").flat]) == [k + 0.5 for k in range(10)]
+    assert "taken for the header" in (store.path / "manifest.json").read_text()

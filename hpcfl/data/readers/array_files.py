@@ -44,9 +44,11 @@ def read_npy_tree(origin: str, tree: Tree, reading: Reading) -> Dataset:
         return _join(origin, tree, groups, read, reading)
     paths = layouts.below_top(names)
     folders = {posixpath.dirname(name) for own in groups.values() for name in own.values()}
-    if groups and (others := [name for name in names if posixpath.dirname(name) not in folders]):
+    kept = {name for name in names if "/" not in paths[name] and split_of(paths[name])}
+    kept |= {name for name in names if posixpath.dirname(name) in folders}
+    if groups and (others := sorted(set(names) - kept)):
         reading.note(f"passed over, as no part of the data: {some(others, 3)}")
-        paths = layouts.below_top(names := sorted(set(names) - set(others)))
+        paths = layouts.below_top(names := sorted(kept))
     return read_npy_files(origin, {paths[name]: tree[name] for name in names}, reading)
 
 

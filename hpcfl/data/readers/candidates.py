@@ -77,39 +77,52 @@ def _with_tables_alike(
 ) -> list[str]:
     """One hospital sends a CSV file and the next a workbook. But `heart_raw.xlsx` beside
     `heart.csv` is a copy, and joining it would train on test rows."""
-    stems, parts = set(map(_stem, files)), set[str]().union(*map(_starts, files))
-    others = [name for name in others if not (_starts(name) & stems or _stem(name) in parts)]
+    # Where each client's folder has a file of the same name, that name says nothing.
+    usual = {"", "data"} | (
+        own if len(own := {_name(name)[1] for name in files}) == 1 and "/" in files[0] else set()
+    )
+    stems = {_stem(name, usual) for name in files}
+    parts = {start for name in files for start in _starts(name, usual)}
+    others = [k for k in others if not (_starts(k, usual) & stems or _stem(k, usual) in parts)]
     if not others:
         return files
     from hpcfl.data.readers.tables import column_names
 
     wanted = column_names(tree[files[0]], reading)
     alike = [name for name in others if wanted and column_names(tree[name], reading) >= wanted]
+    has_owners = reading.options.client is not None or wanted & {*ROLES["client"], "domain"}
+    if has_owners or not (reading.by_client or reading.chooses_domains):
+        have = {split_of(name) or "train" for name in files}
+        lacks_test = all(map(split_of, files)) and have == {"train"} and not reading.options.test
+        needed = [k for k in alike if (split_of(k) or "train") not in have]
+        needed = needed if lacks_test or "train" not in have else []
+        if unread := some(sorted(set(alike) - set(needed)), 5):
+            reading.note(
+                f"not read, though they have the data's columns: {unread}. "
+                f"If they are no copies, save them as {suffix_of(files[0])}"
+            )
+        alike = needed
     joined = named_for_splits(sorted([*files, *alike]))
     if not (added := some(sorted(set(joined) - set(files)), 5)):
-        return files
-    has_owners = reading.options.client is not None or wanted & {*ROLES["client"], "domain"}
-    have = {split_of(name) for name in files}
-    lacks_split = not have & {None, "train"} or (have == {"train"} and not reading.options.test)
-    if not lacks_split and (has_owners or not (reading.by_client or reading.chooses_domains)):
-        reading.note(
-            f"not read, though they have the data's columns: {added}. "
-            f"If they are no copies, save them as {suffix_of(files[0])}"
-        )
         return files
     reading.note(f"also read, as they have the data's columns: {added}")
     reading.corrections.append(f"{added} was not read")
     return joined
 
 
-def _stem(name: str) -> str:
-    """Without its folders, unless it is called just `train` or `data`, as in any client's."""
-    folder, stem = posixpath.split(without_suffix(name).casefold())
-    return stem if take_split(stem)[0] not in ("", "data") else f"{folder}/{stem}"
+def _name(path: str) -> tuple[str, str]:
+    """Its folder and its stem, in lower case."""
+    return posixpath.split(without_suffix(path).casefold())
 
 
-def _starts(name: str) -> set[str]:
+def _stem(path: str, usual: set[str]) -> str:
+    """Without its folder, unless any client's file could have that name."""
+    folder, stem = _name(path)
+    return f"{folder}/{stem}" if {stem, take_split(stem)[0]} & usual else stem
+
+
+def _starts(path: str, usual: set[str]) -> set[str]:
     """`heart` and `heart_raw`, for `heart_raw.xlsx`."""
-    folder, stem = posixpath.split(without_suffix(name))
+    folder, stem = _name(path)
     cuts = [*(cut.start() for cut in re.finditer(r"[\W_]", stem)), len(stem)]
-    return {_stem(posixpath.join(folder, f"{stem[:cut]}.table")) for cut in cuts}
+    return {_stem(posixpath.join(folder, f"{stem[:cut]}.table"), usual) for cut in cuts}

@@ -1,63 +1,98 @@
 """Notice a file that repeats another's rows. Joined, one would be tested on the other's."""
 
+import zlib
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from hpcfl.data.readers.conventions import suffix_of
+from hpcfl.data.dataset import UNSPLIT, Arrays
+from hpcfl.data.readers.conventions import UCI, suffix_of
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows, blocks
+from hpcfl.data.words import Words, as_category, plain
 from hpcfl.errors import InputError
 from hpcfl.keys import generator
 
 _FEWEST_ROWS, _MOST_VALUES, _SHARE = 8, 256, 0.9
+_FACTORS = generator(0, "copies").integers(2**63, size=_MOST_VALUES, dtype=np.uint64) | np.uint64(1)
+
+
+@dataclass(frozen=True)
+class _Content:
+    file: str
+    trains: bool
+    rows: int
+    distinct: np.ndarray
+    """Hashes of its rows."""
+    checksum: int
+    """Of all of them, in any order."""
 
 
 class Copies:
     def __init__(self) -> None:
-        self._files: list[str] = []
-        self._hashes: list[np.ndarray] = []
-        self._factors = generator(0, "copies").integers(2**63, size=_MOST_VALUES, dtype=np.uint64)
+        self._contents: list[_Content] = []
 
-    def add(self, file: str, x: Rows) -> None:
-        """Rows that repeat within a file are of few kinds, and so also repeat in others."""
-        if len(x) >= _FEWEST_ROWS:
-            distinct = np.unique(np.concatenate([self._hash(block) for _, block in blocks(x)]))
-            if len(distinct) >= _SHARE * len(x):
-                self._files.append(file)
-                self._hashes.append(distinct)
+    def add(self, file: str, split: str, arrays: Arrays) -> None:
+        hashes = _hashes(arrays["x"]) ^ (_hashes(arrays["y"]) >> np.uint64(1))
+        if len(distinct := np.unique(hashes)) >= _FEWEST_ROWS:
+            trains, checksum = split in (UNSPLIT, "train"), int(hashes.sum())
+            self._contents.append(_Content(file, trains, len(hashes), distinct, checksum))
 
-    def _hash(self, block: np.ndarray) -> np.ndarray:
-        """In float32, since formats keep different numbers of digits."""
+    def check(self, reading: Reading) -> None:
+        """In another format, it is surely a copy. In the same, it may be meant."""
+        pairs = [
+            (a, b, n) for a, b, n in self._pairs() if a.file != b.file and (a.trains or b.trains)
+        ]
+        for one, other, count in pairs:
+            kinds = {suffix_of(one.file), suffix_of(other.file)}
+            if len(kinds) > 1 and not kinds <= set(UCI):
+                raise InputError(
+                    f"{one.file} and {other.file} have {count:,} rows in common, so test rows "
+                    "would be trained on; move the copy away"
+                )
+        for one, other, count in pairs[:1]:
+            names = ("/".join(content.file.split("/")[-2:]) for content in (one, other))
+            reading.note(
+                f"warning: {' and '.join(names)} have {count:,} rows in common, so test rows "
+                "may be trained on; if one is a copy, move it away"
+            )
+
+    def _pairs(self) -> Iterator[tuple[_Content, _Content, int]]:
+        """Files that are equal, and files of varied rows of which one is mostly in the other."""
+        seen, varied = dict[int, _Content](), []
+        for content in self._contents:
+            if (twin := seen.setdefault(content.checksum, content)) is not content:
+                yield twin, content, content.rows
+            # Rows that repeat within a file are of few kinds, and so also repeat in others.
+            elif len(content.distinct) >= _SHARE * content.rows:
+                varied.append(content)
+        if len(varied) < 2:
+            return
+        hashes = [content.distinct for content in varied]
+        holders = np.repeat(np.arange(len(varied)), list(map(len, hashes)))
+        _, first, kinds = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
+        again = holders != (earliest := holders[first][kinds])
+        shared = Counter(zip(earliest[again].tolist(), holders[again].tolist(), strict=True))
+        for (one, other), count in shared.items():
+            if count >= _SHARE * min(len(hashes[one]), len(hashes[other])):
+                yield varied[one], varied[other], count
+
+
+def _hashes(array: Rows) -> np.ndarray:
+    """One for each row. Numbers count in float32, since formats keep more or fewer digits."""
+    if array.dtype.kind in "US":
+        words = Words.of(
+            array if isinstance(array, Words) else array[:].reshape(len(array), -1)[:, 0]
+        )
+        codes = [zlib.crc32(as_category(plain(word)).encode()) for word in words.distinct.tolist()]
+        return (np.array(codes, np.uint64) * _FACTORS[0])[words.codes]
+    hashes = []
+    for _, block in blocks(array):
         rows = block.reshape(len(block), -1)
         with np.errstate(over="ignore"):
             values = rows[:, :: -(-rows.shape[1] // _MOST_VALUES)].astype(np.float32)
         bits = np.nan_to_num(values, nan=1e-37).view(np.uint32).astype(np.uint64)
-        return (bits * self._factors[: bits.shape[1]]).sum(1)
-
-    def check(self, reading: Reading) -> None:
-        """In another format, it is surely a copy. In the same, it may be meant."""
-        if len(self._files) < 2:
-            return
-        sizes = list(map(len, self._hashes))
-        holders = np.repeat(np.arange(len(sizes)), sizes)
-        _, first, kinds = np.unique(
-            np.concatenate(self._hashes), return_index=True, return_inverse=True
-        )
-        again = holders != (earliest := holders[first][kinds])
-        pairs = Counter(zip(earliest[again].tolist(), holders[again].tolist(), strict=True))
-        for (one, other), count in pairs.most_common():
-            names = self._files[one], self._files[other]
-            if count < _SHARE * min(sizes[one], sizes[other]) or names[0] == names[1]:
-                continue
-            if suffix_of(names[0]) != suffix_of(names[1]):
-                raise InputError(
-                    f"{names[0]} and {names[1]} have {count:,} rows in common, so test rows "
-                    "would be trained on; move the copy away"
-                )
-            short = ["/".join(name.split("/")[-2:]) for name in names]
-            reading.note(
-                f"warning: {short[0]} and {short[1]} have {count:,} rows in common, so test rows "
-                "may be trained on; if one is a copy, move it away"
-            )
-            return
+        hashes.append((bits * _FACTORS[: bits.shape[1]]).sum(1))
+    return np.concatenate(hashes)

@@ -47,7 +47,7 @@ def join(origin: str, pieces: Iterable[Piece], reading: Reading) -> Dataset:
                 arrays.setdefault("domain", Words.repeat(piece.domain, count))
             if dataset.columns:
                 arrays["x"] = _recoded(arrays["x"], dataset, joined.columns, place)
-            copies.add(dataset.origin, arrays["x"])
+            copies.add(dataset.origin, split, arrays)
             piles.setdefault(split, Pile()).add(arrays, dataset.origin, finite=False)
             files.setdefault(split, []).append(dataset.origin)
         _merge(dataset, joined, place)

@@ -110,6 +110,12 @@ def _line_with(
     top = min((rank[::2] for rank, _ in found), default=None)
     for rank, header in found:
         lines = heads[header.separator]
+        if any(
+            sum(map(bool, other.names)) > sum(map(bool, header.names))
+            and other.separator == header.separator
+            for _, other in found
+        ):
+            reading.corrections.append("a row that names the label was taken for the header")
         if not _is_a_row(lines[header.above - 1], lines[header.above :], labels):
             return header
         if rank[::2] == top:

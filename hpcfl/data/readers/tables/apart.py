@@ -1,5 +1,6 @@
 """Features, labels and owners in a file each, with a row for each sample, as in UCI's HAR."""
 
+import itertools
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ from hpcfl.data.readers.sheets.sheet import Block, Sheet, as_words
 from hpcfl.data.readers.tables.cells import GAPS, Cells, Gaps, with_decimal_mark
 from hpcfl.data.readers.tables.numbers import is_number
 from hpcfl.data.readers.tables.table import read_sheet, require_numbers, tag_words
+from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows
@@ -57,14 +59,32 @@ def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
 
 @contextmanager
 def _open_beside(file: File, features: Sheet, reading: Reading) -> Iterator[Sheet]:
-    """With the features' separator, so that `0,5` and `heart failure` stay whole."""
-    separator = features.separator if len(features.names) > 1 else reading.options.separator
-    with open_sheet(file, reading.but(header=False, separator=separator)) as sheet:
-        if sheet.separator != "space" or _ends_in_numbers(sheet):
+    """`0,5` and `heart failure` are one cell each, although they look like two."""
+    with open_sheet(file, reading.but(header=False, separator="auto")) as sheet:
+        words = sheet.separator == "space" and not _ends_in_numbers(sheet)
+        if not (words or (sheet.separator == "comma" and _has_decimals(file, features, reading))):
             yield sheet
             return
     with open_sheet(file, reading.but(header=False, separator="tab")) as sheet:
         yield sheet
+
+
+def _has_decimals(file: File, features: Sheet, reading: Reading) -> bool:
+    """Whether a file's commas are within numbers. A header tells, or else the features do."""
+    with open_text(file) as text:
+        first = text.readline().strip()
+    if not is_number(first):
+        return "," not in first and not first.startswith("#") and features.separator != "comma"
+    cells = (
+        cell
+        for block in itertools.islice(features.blocks(), 1)
+        for k in range(min(len(block), 100))
+        for cell in block.row(k)
+    )
+    commas = features.separator != "comma" and any(
+        "," in cell and is_number(cell) for cell in cells
+    )
+    return commas or reading.options.decimal == ","
 
 
 def _ends_in_numbers(sheet: Sheet) -> bool:
