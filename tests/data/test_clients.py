@@ -424,12 +424,14 @@ def test_copies_are_told_by_whole_samples(tmp_path, capsys):
     assert "20 rows in common" in refusal(tmp_path / "a")
     opposite = "a\tlabel\n" + "".join(f"{k}\t{1 - k % 2}\n" for k in range(10))
     build(write(tmp_path / "b", {"north.csv": TABLE, "south.tsv": opposite}), GIVEN)
-    assert "in common" not in capsys.readouterr().err
+    assert "10 rows in common" in capsys.readouterr().err
 
 
 def test_each_clients_file_may_have_the_same_name_in_another_format(tmp_path):
     for client, suffix in zip(CLIENTS, (".csv", ".csv", ".xlsx"), strict=True):
         save(tmp_path / f"site_{client}/patients", suffix, client)
+    save(tmp_path / "site_1/raw/patients", ".xlsx", 2)
+    save(tmp_path / "raw/site_2/patients_raw", ".xlsx", 1)
     assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
 
 
@@ -445,6 +447,8 @@ def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
     [
         ("{};1", "{0},{0}07", ",price", [107]),
         ("{} 1", "{}07,7", "", [107, 7]),
+        ("{};1", "{}07,5", "", [107.5]),
+        ("{},1", "{}07,", "", [107]),
         ("{},1", "{}07 7", "", [107, 7]),
     ],
 )

@@ -77,14 +77,7 @@ def _with_tables_alike(
 ) -> list[str]:
     """One hospital sends a CSV file and the next a workbook. But `heart_raw.xlsx` beside
     `heart.csv` is a copy, and joining it would train on test rows."""
-    # Where each client's folder has a file of the same name, that name says nothing.
-    usual = {"", "data"} | (
-        own if len(own := {_name(name)[1] for name in files}) == 1 and "/" in files[0] else set()
-    )
-    stems = {_stem(name, usual) for name in files}
-    parts = {start for name in files for start in _starts(name, usual)}
-    others = [k for k in others if not (_starts(k, usual) & stems or _stem(k, usual) in parts)]
-    if not others:
+    if not (others := _without_namesakes(others, files)):
         return files
     from hpcfl.data.readers.tables import column_names
 
@@ -110,19 +103,20 @@ def _with_tables_alike(
     return joined
 
 
-def _name(path: str) -> tuple[str, str]:
-    """Its folder and its stem, in lower case."""
-    return posixpath.split(without_suffix(path).casefold())
+def _without_namesakes(others: list[str], files: list[str]) -> list[str]:
+    """Less those that are named after one of the files, or the other way round."""
+    named = [posixpath.split(without_suffix(name).casefold()) for name in files]
+    # Where each client's folder has a file of one name, the folder tells whose it is.
+    alike = len({stem for _, stem in named}) == 1 and "/" in files[0]
 
+    def is_namesake(other: str) -> bool:
+        place, name = posixpath.split(without_suffix(other).casefold())
+        for folder, stem in named:
+            short, long = sorted((stem, name), key=len)
+            if long.startswith(short) and not long[len(short) :][:1].isalnum():
+                usual = alike or take_split(stem)[0] in ("", "data")
+                if not usual or posixpath.basename(folder) in ("", *place.split("/")):
+                    return True
+        return False
 
-def _stem(path: str, usual: set[str]) -> str:
-    """Without its folder, unless any client's file could have that name."""
-    folder, stem = _name(path)
-    return f"{folder}/{stem}" if {stem, take_split(stem)[0]} & usual else stem
-
-
-def _starts(path: str, usual: set[str]) -> set[str]:
-    """`heart` and `heart_raw`, for `heart_raw.xlsx`."""
-    folder, stem = _name(path)
-    cuts = [*(cut.start() for cut in re.finditer(r"[\W_]", stem)), len(stem)]
-    return {_stem(posixpath.join(folder, f"{stem[:cut]}.table"), usual) for cut in cuts}
+    return [other for other in others if not is_namesake(other)]

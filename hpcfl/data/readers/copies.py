@@ -32,52 +32,57 @@ class _Content:
 
 class Copies:
     def __init__(self) -> None:
-        self._contents: list[_Content] = []
+        self._features: list[_Content] = []
+        self._samples: list[_Content] = []
 
     def add(self, file: str, split: str, arrays: Arrays) -> None:
-        hashes = _hashes(arrays["x"]) ^ (_hashes(arrays["y"]) >> np.uint64(1))
-        if len(distinct := np.unique(hashes)) >= _FEWEST_ROWS:
-            trains, checksum = split in (UNSPLIT, "train"), int(hashes.sum())
-            self._contents.append(_Content(file, trains, len(hashes), distinct, checksum))
+        x, y = _hashes(arrays["x"]), _hashes(arrays["y"]) >> np.uint64(1)
+        for contents, hashes in ((self._features, x), (self._samples, x ^ y)):
+            if len(distinct := np.unique(hashes)) >= _FEWEST_ROWS:
+                trains, checksum = split in (UNSPLIT, "train"), int(hashes.sum())
+                contents.append(_Content(file, trains, len(hashes), distinct, checksum))
 
     def check(self, reading: Reading) -> None:
-        """In another format, it is surely a copy. In the same, it may be meant."""
-        pairs = [
-            (a, b, n) for a, b, n in self._pairs() if a.file != b.file and (a.trains or b.trains)
-        ]
-        for one, other, count in pairs:
+        """In another format and with the same labels, it is surely a copy. Else it may be meant."""
+        for one, other, count in filter(_matters, _pairs(self._samples)):
             kinds = {suffix_of(one.file), suffix_of(other.file)}
             if len(kinds) > 1 and not kinds <= set(UCI):
                 raise InputError(
                     f"{one.file} and {other.file} have {count:,} rows in common, so test rows "
                     "would be trained on; move the copy away"
                 )
-        for one, other, count in pairs[:1]:
+        for one, other, count in filter(_matters, _pairs(self._features)):
             names = ("/".join(content.file.split("/")[-2:]) for content in (one, other))
             reading.note(
                 f"warning: {' and '.join(names)} have {count:,} rows in common, so test rows "
                 "may be trained on; if one is a copy, move it away"
             )
+            break
 
-    def _pairs(self) -> Iterator[tuple[_Content, _Content, int]]:
-        """Files that are equal, and files of varied rows of which one is mostly in the other."""
-        seen, varied = dict[int, _Content](), []
-        for content in self._contents:
-            if (twin := seen.setdefault(content.checksum, content)) is not content:
-                yield twin, content, content.rows
-            # Rows that repeat within a file are of few kinds, and so also repeat in others.
-            elif len(content.distinct) >= _SHARE * content.rows:
-                varied.append(content)
-        if len(varied) < 2:
-            return
-        hashes = [content.distinct for content in varied]
-        holders = np.repeat(np.arange(len(varied)), list(map(len, hashes)))
-        _, first, kinds = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
-        again = holders != (earliest := holders[first][kinds])
-        shared = Counter(zip(earliest[again].tolist(), holders[again].tolist(), strict=True))
-        for (one, other), count in shared.items():
-            if count >= _SHARE * min(len(hashes[one]), len(hashes[other])):
-                yield varied[one], varied[other], count
+
+def _matters(pair: tuple[_Content, _Content, int]) -> bool:
+    return pair[0].file != pair[1].file and (pair[0].trains or pair[1].trains)
+
+
+def _pairs(contents: list[_Content]) -> Iterator[tuple[_Content, _Content, int]]:
+    """Files that are equal, and files of varied rows of which one is mostly in the other."""
+    seen, varied = dict[int, _Content](), []
+    for content in contents:
+        if (twin := seen.setdefault(content.checksum, content)) is not content:
+            yield twin, content, content.rows
+        # Rows that repeat within a file are of few kinds, and so also repeat in others.
+        elif len(content.distinct) >= _SHARE * content.rows:
+            varied.append(content)
+    if len(varied) < 2:
+        return
+    hashes = [content.distinct for content in varied]
+    holders = np.repeat(np.arange(len(varied)), list(map(len, hashes)))
+    _, first, kinds = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
+    again = holders != (earliest := holders[first][kinds])
+    shared = Counter(zip(earliest[again].tolist(), holders[again].tolist(), strict=True))
+    for (one, other), count in shared.items():
+        if count >= _SHARE * min(len(hashes[one]), len(hashes[other])):
+            yield varied[one], varied[other], count
 
 
 def _hashes(array: Rows) -> np.ndarray:

@@ -3,7 +3,7 @@
 import itertools
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,14 @@ import pyarrow as pa
 from hpcfl.data.columns import Column
 from hpcfl.data.dataset import UNSPLIT, USABLE, Dataset
 from hpcfl.data.options import listed
-from hpcfl.data.readers.conventions import ROLES, take_split, without_suffix
+from hpcfl.data.readers.conventions import (
+    PARQUET,
+    ROLES,
+    WORKBOOKS,
+    suffix_of,
+    take_split,
+    without_suffix,
+)
 from hpcfl.data.readers.sheets import open_sheet
 from hpcfl.data.readers.sheets.sheet import Block, Sheet, as_words
 from hpcfl.data.readers.tables.cells import GAPS, Cells, Gaps, with_decimal_mark
@@ -41,7 +48,8 @@ def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
         features = opened.enter_context(open_sheet(files["x"], reading))
         rows, chosen = sum(map(len, features.blocks())), {}
         for role in roles:
-            sheet = opened.enter_context(_open_beside(files[role], features, reading))
+            bare = reading.but(header=False, separator=_separator(files[role], features, reading))
+            sheet = opened.enter_context(open_sheet(files[role], bare))
             sheet = _below_header(sheet, features, rows, role)
             chosen[role] = sheet, _choose(sheet, features, role, reading)
         ignore = [*ignored.values(), *_copies_of_labels(features, *chosen["y"], reading)]
@@ -57,34 +65,30 @@ def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
     return dataset
 
 
-@contextmanager
-def _open_beside(file: File, features: Sheet, reading: Reading) -> Iterator[Sheet]:
-    """`0,5` and `heart failure` are one cell each, although they look like two."""
-    with open_sheet(file, reading.but(header=False, separator="auto")) as sheet:
-        words = sheet.separator == "space" and not _ends_in_numbers(sheet)
-        if not (words or (sheet.separator == "comma" and _has_decimals(file, features, reading))):
-            yield sheet
-            return
-    with open_sheet(file, reading.but(header=False, separator="tab")) as sheet:
-        yield sheet
-
-
-def _has_decimals(file: File, features: Sheet, reading: Reading) -> bool:
-    """Whether a file's commas are within numbers. A header tells, or else the features do."""
+def _separator(file: File, features: Sheet, reading: Reading) -> str:
+    """Of a file of labels or owners. A tab keeps `0,5` and `heart failure` whole."""
+    if suffix_of(file.name) in (*PARQUET, *WORKBOOKS):
+        return "auto"
     with open_text(file) as text:
         first = text.readline().strip()
-    if not is_number(first):
-        return "," not in first and not first.startswith("#") and features.separator != "comma"
-    cells = (
-        cell
-        for block in itertools.islice(features.blocks(), 1)
-        for k in range(min(len(block), 100))
-        for cell in block.row(k)
-    )
-    commas = features.separator != "comma" and any(
-        "," in cell and is_number(cell) for cell in cells
-    )
-    return commas or reading.options.decimal == ","
+    with open_sheet(file, reading.aside().but(header=False, separator="auto")) as sheet:
+        if len(sheet.names) == 1:
+            return {",": "comma", ";": "semicolon"}.get(first[-1:], "tab")
+        if sheet.separator == "space" and not _ends_in_numbers(sheet):
+            return "tab"
+        if sheet.separator != "comma" or features.separator == "comma":
+            return sheet.separator
+    if reading.options.decimal == "," or _has_decimal_commas(features):
+        return "tab"
+    if is_number(first):
+        return "tab" if features.separator == "semicolon" else "comma"
+    return "comma" if "," in first else "tab"
+
+
+def _has_decimal_commas(sheet: Sheet) -> bool:
+    blocks = itertools.islice(sheet.blocks(), 1) if sheet.separator != "auto" else ()
+    cells = (cell for block in blocks for k in range(min(len(block), 100)) for cell in block.row(k))
+    return any("," in cell and is_number(cell) for cell in cells)
 
 
 def _ends_in_numbers(sheet: Sheet) -> bool:
