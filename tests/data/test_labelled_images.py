@@ -12,6 +12,8 @@ import pyarrow.parquet
 import pytest
 from data.stores import build, labels, picture, refusal, whole, write
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["ash", "elm", "oak"]
 
 

@@ -10,6 +10,8 @@ from methods.trials import plain, product
 import hpcfl
 from hpcfl.algorithms import FedProx
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass(frozen=True)
 class Counting(hpcfl.Algorithm):

@@ -209,7 +209,11 @@ def trains_like_the_plain_loop(out, make, scale=1.0, **options):
     agree(out, model=build, data=data, rounds=2, client={"lr": 0.05 / scale**2}, **options)
 
 
-@pytest.mark.parametrize("method", [{"name": "fedavg"}, {"name": "fedgtst", "xi": 0.01}], ids=str)
+@pytest.mark.parametrize(
+    "method",
+    [{"name": "fedavg"}, pytest.param({"name": "fedgtst", "xi": 0.01}, marks=pytest.mark.slow)],
+    ids=str,
+)
 @pytest.mark.parametrize("name", STACKABLE)
 def test_a_stack_trains_like_the_plain_module(name, method, tmp_path, capsys):
     trains_like_the_plain_loop(tmp_path, STACKABLE[name], algorithm=method)

@@ -57,7 +57,9 @@ def no_chance(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "setting"),
     [
-        (name, setting)
+        pytest.param(
+            name, setting, marks=[pytest.mark.slow] * (setting in ("convolutions", "unstackable"))
+        )
         for name in ALGORITHMS
         for setting in SETTINGS
         if name != "fedgtst" and not (name in NEED_SGD and "adam" in setting)

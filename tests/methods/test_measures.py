@@ -7,6 +7,8 @@ from methods import problems
 from methods.trials import agree, distance, product
 from sklearn import metrics
 
+pytestmark = pytest.mark.slow
+
 STATISTICS = {"gradient_statistics": True}
 
 

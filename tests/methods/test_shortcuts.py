@@ -7,6 +7,8 @@ from torch import nn
 
 from hpcfl.engine.steps.low_rank import LowRankLinear
 
+pytestmark = pytest.mark.slow
+
 
 def scaled(*layers):
     """With weights small enough for wide layers to train."""
