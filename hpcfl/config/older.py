@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hpcfl.config.overrides import Settings, apply
+from hpcfl.config.overrides import Settings, apply, data_tables
+from hpcfl.data.options import DataOptions, InputOptions
+from hpcfl.data.partitions import PartitionOptions
+from hpcfl.options import Options
 
 KERNELS = "engine.kernels"
 
@@ -16,6 +19,21 @@ _ALWAYS_SAVED = {
 def with_kernels(saved: Mapping[str, Any]) -> Settings:
     """The config in a run's folder, with the kernels that the run used."""
     return apply(dict(saved), [(KERNELS, saved.get("engine", {}).get("kernels", "torch"))])
+
+
+def with_data_options(saved: Mapping[str, Any]) -> Settings:
+    """A saved config, with the data options that are newer than it at their defaults."""
+    settings = apply(dict(saved), [])
+    tables: list[tuple[Any, type[Options]]] = [
+        *((table, DataOptions) for table in data_tables(settings).values()),
+        (settings.get("partition"), PartitionOptions),
+        (settings.get("input"), InputOptions),
+    ]
+    for table, kind in tables:
+        for name, field in kind.model_fields.items() if isinstance(table, dict) else ():
+            if not field.is_required() and field.default is not None:
+                table.setdefault(name, field.default)
+    return settings
 
 
 def predates_kernels(settings: Mapping[str, Any]) -> bool:
