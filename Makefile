@@ -13,7 +13,7 @@ KERNELS := setup.py hpcfl/native/build.py hpcfl/native/c $(wildcard hpcfl/native
 
 $(READY): pyproject.toml constraints.txt $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[mpich,hub,tensorboard,dev]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[mpich,hub,transformers,tensorboard,dev]"
 	touch $@
 
 demo: $(READY)

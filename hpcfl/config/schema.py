@@ -50,7 +50,7 @@ class EvaluateOptions(Options):
 class FinetuneOptions(Options):
     mode: Annotated[Literal["head", "full"], Role.CONDITION] = "head"
     """Train a new head on frozen features, or the whole model with it."""
-    optimizer: Literal["adam", "sgd"] = "adam"
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     """As for clients."""
     lr: Positive = 0.005
     """The new head's rate."""
@@ -59,7 +59,9 @@ class FinetuneOptions(Options):
     momentum: BelowOne = 0.0
     """For `sgd`."""
     weight_decay: NonNegative = 1e-4
-    """Added to the gradient as `weight_decay * w`."""
+    """As for clients."""
+    warmup: Whole | None = None
+    """Over so many epochs, the rates rise step by step from near 0."""
     batch_size: Count = 128
     """The last batch of an epoch may be shorter."""
     epochs: Count | None = None

@@ -1,17 +1,24 @@
 """From stored samples to the model's input, the same way for source and target."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hpcfl.data.options import InputOptions
+from hpcfl.data.shape import SampleShape
 from hpcfl.data.store import Store
 from hpcfl.errors import InputError
 from hpcfl.native.elementwise import convert_pixels
 
+LENGTH = "length"
+"""The array with the number of tokens in each text."""
+IGNORED = -100
+"""The label of a pixel that does not count."""
 _SMALL = 64
 """Up to this side, two matrix products resize an image sooner than torch's kernel does."""
 
@@ -23,9 +30,46 @@ class Inputs:
     options: InputOptions
     shape: tuple[int, ...]
     images: bool
+    vocabulary: int | None = None
+    """The number of different tokens, or None unless `x` holds tokens."""
+    padding: int | None = None
+    """The token after the end of a text. Only text has one."""
+    dense: bool = False
+    """Whether the task needs an output for each position or pixel."""
+    arrays: Mapping[str, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
+    """For each array but `x` and `y`: a sample's shape, and whether it holds floats."""
+    trims: bool = True
+    """Whether a batch of texts is cut to its longest. Some models need the full width."""
+
+    @property
+    def tokens(self) -> bool:
+        return self.options.tokens or self.ragged
+
+    @property
+    def ragged(self) -> bool:
+        """Whether samples differ in length. They are padded at the end, and have a `LENGTH`."""
+        return self.padding is not None
+
+    @property
+    def sample_shape(self) -> SampleShape:
+        return SampleShape(self.shape, self.vocabulary, self.padding, self.dense)
+
+    def facts(self) -> dict[str, Any]:
+        """What a run keeps, for `from_facts`."""
+        names = ("vocabulary", "padding", "dense", "arrays")
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        given = {name: value for name, value in given.items() if value or name == "padding"}
+        return {"input_shape": self.shape, "images": self.images, **given}
 
     @classmethod
-    def for_source(cls, options: InputOptions, source: Store) -> "Inputs":
+    def from_facts(cls, options: InputOptions, facts: Mapping[str, Any]) -> "Inputs":
+        arrays = {k: (tuple(shape), real) for k, (shape, real) in facts.get("arrays", {}).items()}
+        tokens = facts.get("vocabulary"), facts.get("padding")
+        shape, dense = tuple(facts["input_shape"]), facts.get("dense", False)
+        return cls(options, shape, facts["images"], *tokens, dense, arrays)
+
+    @classmethod
+    def for_source(cls, options: InputOptions, source: Store, dense: bool = False) -> "Inputs":
         shape = source.shapes["x"]
         if source.images:
             sides = (options.size, options.size) if options.size else shape[1:]
@@ -41,7 +85,14 @@ class Inputs:
                 f"input.{next(iter(changed))}: applies to images, and the source holds rows of "
                 f"shape {shape}; remove it, or set source.images = true"
             )
-        inputs = cls(options, shape, source.images)
+        train = source.splits["train"]
+        arrays = {
+            name: (source.shapes[name], train.take(name, train.offsets[:1]).dtype.kind == "f")
+            for name in train.names
+            if name not in ("x", "y")
+        }
+        tokens = source.vocabulary, source.padding
+        inputs = cls(options, shape, source.images, *tokens, dense, arrays)
         inputs.check(source, "source")
         return inputs
 
@@ -72,7 +123,7 @@ class Inputs:
         `native`: quicker ways, with other low bits where small images are resized.
         """
         if not self.images:
-            return x.long() if self.options.tokens else x.to(dtype)
+            return x.long() if self.tokens else x.to(dtype)
         moments = self._mean_and_std(dtype, x.device)
         pixels = x.dtype == torch.uint8
         if not pixels:

@@ -91,6 +91,13 @@ class Store:
         """A table's, and how each was read."""
         self.client_names: list[str] = manifest.get("client_names", [])
         """Of the first clients, where the data names them."""
+        self.vocabulary: int | None = manifest.get("vocabulary")
+        self.padding: int | None = manifest.get("padding")
+
+    @property
+    def class_count(self) -> int:
+        """How many values a label can have: for text without labels, the tokens. Or else 0."""
+        return len(self.classes or ()) if "y" in self.shapes else self.vocabulary or 0
 
 
 def features_in(manifest: Mapping[str, Any]) -> Features | None:

@@ -84,33 +84,34 @@ def _score(context: Context, feed: Feed, clients: np.ndarray, personal: Tensors)
         samples["x"] = row_major(samples["x"])
         samples = {name: array.unflatten(0, rows.shape) for name, array in samples.items()}
         with seeded(number, samples["x"].device):  # Some modules draw in eval mode too.
-            output = _outputs(context, samples["x"], personal)
+            output = _outputs(context, samples, personal)
             values = _values(task, output, samples)
         for name, value in values.items():
             totals[name] = totals.get(name, 0) + value.double().sum(1).cpu()
     return _summaries(task, {name: total / size for name, total in totals.items()})
 
 
-def _outputs(context: Context, x: Tensor, personal: Tensors) -> Tensor:
+def _outputs(context: Context, samples: Tensors, personal: Tensors) -> Tensor:
     """[clients, samples, ...] in and out. No client sees another's samples."""
     network = context.network
-    if context.runner.obstacle is None and len(x) > 1:
+    given = {name: samples[name] for name in ("x", *network.calling.arrays)}
+    if context.runner.obstacle is None and len(samples["x"]) > 1:
         holder, own = PlainRunner(network, None), network.tensors()
 
-        def forward(x: Tensor, tensors: Tensors) -> Tensor:
+        def forward(given: Tensors, tensors: Tensors) -> Tensor:
             with holder.holding(dict(tensors)):
-                return network.module(x)
+                return network(given)
 
         # What forward keeps in an attribute under vmap can be neither used nor copied afterwards.
         with restoring_attributes(network.module), _unless_refused():
             tensors = {name: t for name, t in personal.items() if name in own}
-            return torch.vmap(forward)(x.clone(), tensors)
+            return torch.vmap(forward)(tree_map(Tensor.clone, given), tensors)
     outputs = []
-    for number, samples in enumerate(x):
+    for number in range(len(samples["x"])):
         if personal:
             network.load({name: tensor[number] for name, tensor in personal.items()})
         # Copies: kernels may depend on alignment, and a module may use its output's memory again.
-        outputs.append(network.module(samples.clone()).clone())
+        outputs.append(network({k: array[number].clone() for k, array in given.items()}).clone())
     return torch.stack(outputs)
 
 

@@ -117,7 +117,7 @@ def evaluate(network: Network, task: Task, feed: Feed, world: World) -> dict[str
     def parts() -> Iterable[Sums]:
         for first in range(0, len(numbered), step := _CHUNKS_A_TURN * world.size):
             own = numbered[first + world.rank : first + step : world.size]
-            found = each_chunk(feed, own, network, lambda s: sums(task, network.module(s["x"]), s))
+            found = each_chunk(feed, own, network, lambda s: sums(task, network(s), s))
             yield from in_order(world.gather(found))
 
     return summarise(task, parts(), len(feed.split))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hpcfl.clock import Clock
-from hpcfl.data.inputs import Inputs
+from hpcfl.data.inputs import LENGTH, Inputs
 from hpcfl.data.store import Split
 from hpcfl.engine.batch_order import BatchOrder, Window
 from hpcfl.engine.hardware import Hardware
@@ -55,6 +55,8 @@ class Feed:
             arrays = {name: array[index] for name, array in self._resident.items()}
         else:
             arrays = {name: self.put(self.split.take(name, rows)) for name in self.split.names}
+        if self._inputs.ragged and self._inputs.trims:
+            arrays["x"] = arrays["x"][:, : self.split.take(LENGTH, rows).max()].contiguous()
         dtype, on_device = self.hardware.dtype, None if draws is None else self.put(draws)
         x = self._inputs(arrays.pop("x"), dtype, on_device, self.hardware.native)
         return {"x": x} | {

@@ -1,4 +1,4 @@
-"""SGD and Adam as torch defines them, on weights whose first few clients take the step."""
+"""SGD, Adam and AdamW as torch defines them, on weights whose first few clients take the step."""
 
 import math
 from collections.abc import Mapping
@@ -27,22 +27,21 @@ class Optimizer:
         """Change the weights in place. The gradients are left as they are."""
         self._steps += 1
         rate, epsilon, betas = self.lr, 0.0, (self.momentum, 0.0)
-        if adam := self.kind == "adam":
+        decay = 0.0 if self.kind == "adamw" else self.weight_decay
+        if adam := self.kind != "sgd":
             correction = math.sqrt(1 - _BETA2**self._steps)
             rate = self.lr * correction / (1 - _BETA1**self._steps)
             epsilon, betas = _EPSILON * correction, (_BETA1, _BETA2)
         for name, gradient in gradients.items():
             weight = weights[name]
             moments = self._state(name, weight, 2 if adam else int(self.momentum > 0))
-            if (
-                self.native
-                and (moments or self.weight_decay)
-                and lie_alike(weight, gradient, *moments)
-            ):
-                take_step(weight, gradient, moments, rate, self.weight_decay, betas, epsilon)
+            if decay != self.weight_decay:
+                weight.mul_(1 - self.lr * self.weight_decay)
+            if self.native and (moments or decay) and lie_alike(weight, gradient, *moments):
+                take_step(weight, gradient, moments, rate, decay, betas, epsilon)
                 continue
-            if self.weight_decay:
-                gradient = gradient.add(weight, alpha=self.weight_decay)
+            if decay:
+                gradient = gradient.add(weight, alpha=decay)
             if adam:
                 m, v = moments
                 m.lerp_(gradient, 1 - _BETA1)

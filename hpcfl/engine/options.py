@@ -16,6 +16,7 @@ from hpcfl.options import (
     PositiveShare,
     Role,
     Share,
+    Whole,
 )
 
 _OF_THE_MACHINE = Role.INCIDENTAL | Role.SETTLED_ONCE
@@ -48,14 +49,15 @@ class LossOptions(Options):
 
 
 class ClientOptions(Options):
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    """It starts afresh each round. Adam has torch's betas and epsilon."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """It starts afresh each round. Adam and AdamW have torch's betas and epsilon."""
     lr: Annotated[Positive, Role.TUNED] = 0.05
     """The rate of round 1."""
     momentum: Annotated[BelowOne, Role.TUNED] = 0.0
     """For `sgd`."""
     weight_decay: Annotated[NonNegative, Role.TUNED] = 0.0
-    """Added to the gradient as `weight_decay * w`, after clipping."""
+    """Added to the gradient as `weight_decay * w`, after clipping. `adamw` instead multiplies
+    the weights by `1 - lr * weight_decay`."""
     clip_norm: Annotated[Positive | None, Role.TUNED] = None
     """Shorten each step's gradient to at most this norm."""
     batch_size: Annotated[Count | Literal["full"], Role.CONDITION] = 32
@@ -72,6 +74,8 @@ class ClientOptions(Options):
     """...after every so many rounds."""
     horizon: Annotated[Count | Auto, Role.SETTLED_ONCE] = "auto"
     """The round of `cosine`'s lowest rate, which it then keeps. `auto` is the first `rounds`."""
+    warmup: Annotated[Whole | None, Role.TUNED] = None
+    """In round r of the first so many, the rate is `r / warmup` of the schedule's."""
     transforms: list[Choice] = Field(default_factory=list)
     """Applied to each update in turn: `clip`, `topk`, `quantise`, `flip` or `file.py:Class`."""
 
@@ -86,6 +90,9 @@ class ClientOptions(Options):
         return super().idle_options() + ["epochs has no effect when steps is set"] * replaced
 
     def rate(self, round: int) -> float:
+        return self._scheduled(round) * min(1.0, round / (self.warmup or 1))
+
+    def _scheduled(self, round: int) -> float:
         if self.schedule == "step":
             return self.lr * self.decay ** ((round - 1) // self.decay_every)
         if self.schedule == "cosine":

@@ -254,6 +254,7 @@ class Stack:
             low_precision=hardware.low_precision,
             stand_ins=stand_ins or {},
             features=features,
+            arrays=batch.arrays,
         )
         return self.context.runner(batch.x, call).to(hardware.dtype)
 

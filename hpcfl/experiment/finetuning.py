@@ -57,7 +57,7 @@ class Target:
         self._seed, self._hardware = seed, hardware
         self.name = place.partition(".")[2] or None
         """Of a further target."""
-        self._outputs = task.outputs(store.shapes, len(store.classes or ()))
+        self._outputs = task.outputs(store.shapes, store.class_count)
         self._feeds = {
             name: Feed(store.splits[name], network.inputs, hardware, Clock())
             for name in ("train", "validation", "test")
@@ -93,7 +93,7 @@ class Target:
         network, splits = self._network, {}
 
         def extract(samples: Samples) -> dict[str, np.ndarray]:
-            arrays = {**samples, "x": network.features(samples["x"])}
+            arrays = {**samples, "x": network.features(samples)}
             return {name: array.cpu().numpy() for name, array in arrays.items()}
 
         for name, feed in self._feeds.items():

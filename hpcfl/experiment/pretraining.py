@@ -49,6 +49,8 @@ class Pretraining:
         self._early = EarlyStopping(config.evaluate.patience, context.parts.task.better)
         self._divergence = Divergence(context, initial_weights)
         self.warnings: list[str] = []
+        for text in context.network.warnings:
+            self._warn(text)
         if config.evaluate.patience:
             self._check_early_stopping()
         if context.model_is_personal:

@@ -24,11 +24,11 @@ from hpcfl.engine.state import RunState
 from hpcfl.engine.steps import choose_strategy
 from hpcfl.errors import InputError
 from hpcfl.experiment.finetuning import Target
+from hpcfl.experiment.model import build_network
 from hpcfl.experiment.pretraining import Pretraining
 from hpcfl.experiment.progress import Display
 from hpcfl.memory import LARGE_MODEL, unmap_large_blocks
 from hpcfl.models.network import Network
-from hpcfl.models.pretrained import initialise
 from hpcfl.models.snapshot import snapshot
 from hpcfl.mpi.world import World
 from hpcfl.parts.algorithm import Algorithm
@@ -69,7 +69,7 @@ def set_up(
     else:
         source = Store(stores["source"])
         facts = _describe_source(assembly, source)
-    network = _build_network(assembly, facts["model"], init, hardware, display)
+    network = build_network(assembly, facts["model"], init, hardware, display)
     if sum(p.nbytes for p in network.module.parameters()) >= LARGE_MODEL:
         unmap_large_blocks()
     initial_weights = snapshot(network)
@@ -171,15 +171,15 @@ def _announce(config: Config, context: Context, display: Display) -> None:
 
 def _describe_source(assembly: Assembly, source: Store) -> dict[str, Any]:
     """What a run keeps of its source, so that fine-tuning and reports can do without the store."""
-    inputs, train = Inputs.for_source(assembly.config.input, source), source.splits["train"]
-    classes = len(source.classes or ())
-    outputs = assembly.parts.task.outputs(source.shapes, classes)
+    task, train, classes = assembly.parts.task, source.splits["train"], source.class_count
+    inputs = Inputs.for_source(assembly.config.input, source, task.dense)
+    outputs = task.outputs(source.shapes, classes)
     facts = {
-        "model": {"input_shape": inputs.shape, "images": inputs.images, "outputs": outputs},
+        "model": {**inputs.facts(), "outputs": outputs},
         "classes": source.classes,
         "clients": len(train.sizes),
     }
-    if classes:
+    if task.categorical:
         facts["class_counts"] = [
             np.bincount(
                 train.take("y", np.arange(*train.offsets[k : k + 2])), None, classes
@@ -187,26 +187,3 @@ def _describe_source(assembly: Assembly, source: Store) -> dict[str, Any]:
             for k in range(min(len(train.sizes), _CLIENTS_DESCRIBED))
         ]
     return facts
-
-
-def _build_network(
-    assembly: Assembly,
-    facts: Mapping[str, Any],
-    init: Path | None,
-    hardware: Hardware,
-    display: Display,
-) -> Network:
-    """On the host, with its initial weights."""
-    config, outputs = assembly.config, facts["outputs"]
-    inputs = Inputs(config.input, tuple(facts["input_shape"]), facts["images"])
-    network = Network(
-        assembly.parts.model, inputs, outputs, config.model.head, config.seed, hardware.dtype
-    )
-    if assembly.parts.task.categorical and network.output_shape != (outputs,):
-        raise InputError(
-            f"model.name: the model gives outputs of shape {network.output_shape} for a sample, "
-            f"and the data has {outputs} classes; size its last layer by the `classes` argument"
-        )
-    if init and (note := initialise(network, init)):
-        display.say(note)
-    return network

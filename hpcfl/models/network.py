@@ -5,6 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from hpcfl.data.inputs import Inputs
+from hpcfl.data.inputs import LENGTH, Inputs
 from hpcfl.errors import InputError, attempt, is_out_of_memory, locate
 from hpcfl.keys import key
+from hpcfl.models.calling import Calling
 from hpcfl.models.seeding import seeded
 from hpcfl.options import suggest
 
@@ -33,19 +35,27 @@ class Network:
         dtype: torch.dtype,
     ) -> None:
         self.inputs, self.outputs, self.dtype = inputs, outputs, dtype
+        self.warnings: list[str] = []
         try:
             with seeded(key(seed, "model")):
-                module = build(inputs.shape, outputs)
+                module = build(inputs.sample_shape, outputs)
                 if not isinstance(module, nn.Module):
                     raise InputError(f"model.name: must return a torch.nn.Module, got {module!r}")
                 self.module = module.cpu().eval()
                 # Lazy layers take their shapes here. Initial weights are drawn in the precision
                 # that the module was built in, so they are the same under every engine.precision.
                 built_in = next((p.dtype for p in module.parameters()), dtype)
+                self.calling = Calling.of(module, inputs)
                 with torch.no_grad():
-                    module(self.example(2).to(torch.long if inputs.options.tokens else built_in))
+                    first = self.examples(2)
+                    first = {
+                        k: v.to(built_in) if v.is_floating_point() else v for k, v in first.items()
+                    }
+                    if isinstance(result := self.calling.call(module, first), Mapping):
+                        self.calling = replace(self.calling, path=("logits",))
+                    del result
                 module.to(dtype)
-                self.head_name = _find_head(module, head, self.example(2))
+                self.head_name = _find_head(module, head, functools.partial(self, self.examples(2)))
                 self._probe()
         except InputError:
             raise
@@ -55,6 +65,23 @@ class Network:
             raise InputError(
                 f"model.name: the model fails on input of shape {inputs.shape}: {locate(error)}"
             ) from error
+
+    def __call__(self, samples: Mapping[str, Tensor]) -> Tensor:
+        """The output as a task sees it. This runs under vmap too."""
+        return self.calling.finish(self.calling.member(self.calling.call(self.module, samples)))
+
+    def suit(self, task: Any) -> None:
+        """Refuse a model whose output the task cannot use."""
+        if task.categorical and self.output_shape != (self.outputs,):
+            raise InputError(
+                f"model.name: the model gives outputs of shape {self.output_shape} for a sample, "
+                f"and the data has {self.outputs} classes; size its last layer by the `classes` "
+                "argument"
+            )
+
+    def train(self) -> None:
+        """Put the module in training mode."""
+        self.module.train()
 
     @property
     def head(self) -> nn.Linear:
@@ -114,11 +141,33 @@ class Network:
         }
 
     def example(self, samples: int) -> Tensor:
-        """Random input on the host."""
-        shape = (samples, *self.inputs.shape)
-        if self.inputs.options.tokens:
-            return torch.randint(2, shape)
-        return torch.randn(shape, dtype=self.dtype)
+        """Random `x` on the host."""
+        return self.examples(samples)["x"]
+
+    def examples(self, samples: int) -> dict[str, Tensor]:
+        """Random arrays on the host: those that the model takes, and for text the lengths.
+
+        Texts are short, if the model takes such. The first is the longest, and the others differ.
+        """
+        inputs, shape = self.inputs, (samples, *self.inputs.shape)
+        if inputs.padding is not None:
+            width = min(shape[1], 12) if inputs.trims else shape[1]
+            lengths = width - torch.arange(samples) % max(1, width // 2)
+            x = torch.randint((inputs.vocabulary or 3) - 1, (samples, width))
+            x += x >= inputs.padding
+            x[torch.arange(width) >= lengths[:, None]] = inputs.padding
+            arrays = {"x": x, LENGTH: lengths}
+        elif inputs.tokens:
+            arrays = {"x": torch.randint(2, shape)}
+        else:
+            arrays = {"x": torch.randn(shape, dtype=self.dtype)}
+        for name in (name for name in self.calling.arrays if name not in arrays):
+            sides, is_real = inputs.arrays[name]
+            shape = (samples, *sides)
+            arrays[name] = (
+                torch.randn(shape, dtype=self.dtype) if is_real else torch.randint(2, shape)
+            )
+        return arrays
 
     @contextmanager
     def watching_head(self) -> Iterator[list[Tensor]]:
@@ -130,15 +179,15 @@ class Network:
         finally:
             hook.remove()
 
-    def features(self, x: Tensor) -> Tensor:
+    def features(self, samples: Mapping[str, Tensor]) -> Tensor:
         with self.watching_head() as seen:
-            self.module(x)
+            self(samples)
         return seen[-1]
 
     @torch.no_grad()
     def _probe(self) -> None:
-        x = self.example(3)
-        output: Any = self.module(x)
+        x = self.examples(3)
+        output: Any = self(x)
         if not isinstance(output, Tensor) or output.shape[:1] != (3,):
             got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise InputError(
@@ -149,7 +198,7 @@ class Network:
         self.ends_with_head = False
         if self.head_name is not None:
             with self.watching_head() as seen:
-                self.module(x)
+                self(x)
             self._features_shape = seen[-1].shape if seen else (3, self.head.in_features)
             if len(seen) == 1 and seen[0].ndim == 2:
                 logits = self.head(seen[0])
@@ -187,7 +236,7 @@ def _next_draws(device: torch.device) -> tuple[float, ...]:
 
 
 @torch.no_grad()
-def _find_head(module: nn.Module, name: str | None, example: Tensor) -> str | None:
+def _find_head(module: nn.Module, name: str | None, run: Callable[[], Any]) -> str | None:
     """Unless it is named, the Linear layer that runs last, whichever was defined last."""
     linears = {
         layer: path for path, layer in module.named_modules() if isinstance(layer, nn.Linear)
@@ -204,7 +253,7 @@ def _find_head(module: nn.Module, name: str | None, example: Tensor) -> str | No
             hooks.enter_context(
                 layer.register_forward_hook(lambda *_, path=path: order.append(path))
             )
-        module(example)
+        run()
     return order[-1] if order else None
 
 

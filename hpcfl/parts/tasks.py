@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,10 @@ class Task:
 
     categorical: ClassVar[bool] = False
     """Whether `y` holds classes, which are then numbered from 0."""
+    labels: ClassVar[Literal["as given", "none", "sets", "masks"]] = "as given"
+    """Unless it is categorical, what `y` is: absent, 0 or 1 for each class, or a class a pixel."""
+    dense: ClassVar[bool] = False
+    """Whether the model gives an output for each position or pixel."""
     better: ClassVar[Mapping[str, str]] = {"loss": "lower"}
     """`higher` or `lower` for each metric. The first is the main one, which early stopping uses."""
     metric_units: ClassVar[Mapping[str, str]] = {}

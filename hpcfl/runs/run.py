@@ -72,6 +72,8 @@ class Run:
         from hpcfl.config.arguments import check_options
         from hpcfl.config.imports import forget_edited, importing_from
         from hpcfl.config.user_code import find, scope_of
+        from hpcfl.data.inputs import Inputs
+        from hpcfl.data.options import InputOptions
         from hpcfl.models import MODELS
         from hpcfl.runs.code import kept_copies
 
@@ -82,7 +84,9 @@ class Run:
         with importing_from(scope_of(self.config, copies)), importing_from(scope_of(table, copies)):
             maker: Any = build or find(table["name"], MODELS, {}, "model.name", copies)
             options = check_options(maker, given, "model", skip=2)
-            module = maker(tuple(facts["input_shape"]), facts["outputs"], **options)
+            module = maker(
+                Inputs.from_facts(InputOptions(), facts).sample_shape, facts["outputs"], **options
+            )
         if self.config["engine"]["precision"] == "float64":
             module.double()
         module.load_state_dict(weights, strict=True)

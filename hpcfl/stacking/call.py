@@ -28,6 +28,8 @@ class Call:
     """By the name of a Linear's weight: what to use in that layer's place."""
     features: list[Tensor] | None = None
     """If given, it gets the head's input."""
+    arrays: Mapping[str, Tensor] = field(default_factory=dict)
+    """The batch's arrays. Beside `x`, the model takes those that its `Calling` names."""
 
 
 class Runner(Protocol):

@@ -19,7 +19,7 @@ from hpcfl.stacking.call import Call
 
 def set_mode(network: Network, training: bool) -> None:
     """Train mode; or, to measure, eval mode but for the BatchNorm layers that train."""
-    network.module.train()
+    network.train()
     if not training:
         norms = [layer for layer in network.batch_norms() if layer.training]
         network.module.eval()
@@ -103,7 +103,8 @@ class PlainRunner:
                 contexts.enter_context(torch.autocast(x.device.type, call.low_precision))
             seen = [] if call.features is None else contexts.enter_context(network.watching_head())
             # A copy, since a module may change its input, and a step may use the batch again.
-            output = network.module(row_major(x[0]).clone())
+            further = {name: call.arrays[name][0].clone() for name in network.calling.arrays}
+            output = network({"x": row_major(x[0]).clone(), **further})
         if call.updates_buffers:
             for name, tensor in tensors.items():
                 if tensor.data_ptr() != (kept := call.tensors[name].data[0]).data_ptr():
@@ -143,10 +144,11 @@ def refuse_drifting_frozen_parameters(network: Network) -> None:
     tensors |= {k: p[None] * 1.1 + 1e-3 for k, p in module.named_parameters() if p.requires_grad}
 
     def checksums_after(samples: int, scale: float) -> dict[str, np.ndarray]:
-        x = network.example(samples)[None]
+        arrays = {name: array[None] for name, array in network.examples(samples).items()}
+        x = arrays["x"]
         x = x * scale if x.is_floating_point() else x
         with attempt():  # A module may reject such input. Training reports real faults.
-            PlainRunner(network, None)(x, Call(tensors, updates_buffers=False))
+            PlainRunner(network, None)(x, Call(tensors, updates_buffers=False, arrays=arrays))
         return {name: _checksums(module.get_parameter(name)) for name in frozen}
 
     with restoring_attributes(module):

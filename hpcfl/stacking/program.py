@@ -25,6 +25,8 @@ class Program:
     """The module's forward pass in one mode. Raises NotStackable if any operation is unknown."""
 
     def __init__(self, network: Network, set_mode: Callable[[], None], native: bool) -> None:
+        if network.calling.names or network.inputs.ragged:
+            raise NotStackable("forward takes several inputs, or texts of different lengths")
         self._network, self._native = network, native
         # Sequential's wrapper lets a bare layer be traced as a layer.
         self._root = nn.Sequential(network.module)
@@ -61,7 +63,8 @@ class Program:
             values[step.node] = step.function(*args, **kwargs)
             for node in step.last_uses:
                 del values[node]
-        return values[self._output]
+        output, finish = values[self._output], self._network.calling.finish
+        return finish(output.flatten(0, 1)).unflatten(0, output.shape[:2])
 
     def _refuse_visible_writes(self, graph: fx.Graph) -> None:
         """Stacked operations never work in place, so nothing may read what one would overwrite.
@@ -123,7 +126,7 @@ class Program:
         if node.op == "placeholder":
             self._input = node
         elif node.op == "output":
-            self._output: Any = node.args[0]
+            self._output: Any = self._network.calling.member(node.args[0])
         elif node.op == "get_attr":
             raise NotStackable("is a tensor that forward uses outside a layer")
         elif not isinstance(value, Tensor):
