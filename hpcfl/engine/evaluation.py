@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from hpcfl.engine.feed import Feed
-from hpcfl.errors import HpcflError
+from hpcfl.errors import HpcflError, InputError
 from hpcfl.models.network import Network, row_major
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
-from hpcfl.parts.checks import sample_losses, shape_of
+from hpcfl.parts.checks import prediction_counts, sample_losses, shape_of
 from hpcfl.parts.tasks import Samples, Task
 from hpcfl.stacking.kernels.inference import NativeInference
 
@@ -29,10 +29,21 @@ _OUTPUTS = 1 << 22
 """The most output values that are scored at once. Metrics take several times as much again."""
 _CHUNKS_A_TURN = 64
 """For each rank, between two gatherings of their sums."""
+PREDICTIONS = "number of predictions"
+"""Among the sums, if the task counts them."""
 
 
 def chunk_size(network: Network) -> int:
-    return max(1, min(256, (1 << 21) // math.prod(network.inputs.shape)))
+    # A model makes hundreds of values of a token, and a dense one tens of them of a pixel.
+    inputs = network.inputs
+    values = 1 << (14 if inputs.ragged else 18 if inputs.dense else 21)
+    return max(1, min(256, values // math.prod(inputs.shape)))
+
+
+def outputs_of_a_sample(network: Network) -> int:
+    """The most. The network's `output_shape` may be that of a short text."""
+    inputs, shape = network.inputs, network.output_shape
+    return math.prod((*inputs.shape, *shape[1:]) if inputs.ragged and inputs.dense else shape)
 
 
 def rows_for(outputs: int) -> int:
@@ -41,7 +52,7 @@ def rows_for(outputs: int) -> int:
 
 
 def scored_at_once(network: Network) -> int:
-    return min(chunk_size(network), rows_for(math.prod(network.output_shape)))
+    return min(chunk_size(network), rows_for(outputs_of_a_sample(network)))
 
 
 def chunks(rows: np.ndarray, size: int) -> Chunks:
@@ -73,7 +84,7 @@ def in_order(shares: list[list[tuple[int, T]]]) -> list[T]:
 
 
 def sample_values(task: Task, output: Tensor, samples: Samples) -> dict[str, Tensor]:
-    """The loss and the metrics, each [samples, ...]."""
+    """The loss and the metrics, each [samples, ...], as sums over its predictions."""
     values = {"loss": sample_losses(task, output, samples), **task.metrics(output, samples)}
     for name, value in values.items():
         if not isinstance(value, Tensor) or value.shape[:1] != output.shape[:1]:
@@ -81,7 +92,12 @@ def sample_values(task: Task, output: Tensor, samples: Samples) -> dict[str, Ten
                 f"{type(task).__name__}.metrics must give a row for each of {len(output)} samples, "
                 f"but {name!r} is {shape_of(value)}"
             )
-    return values
+    if (counts := prediction_counts(task, samples)) is None:
+        return values
+    for name, value in values.items():
+        each = counts.view(-1, *[1] * (value.ndim - 1))
+        values[name] = value.double().where(each > 0, 0) * each
+    return values | {PREDICTIONS: counts}
 
 
 def sums(task: Task, output: Tensor, samples: Samples) -> Sums:
@@ -106,7 +122,13 @@ def summarise(task: Task, parts: Iterable[Sums], samples: int) -> dict[str, floa
     totals: Sums = {}
     for part in parts:
         totals = {name: totals.get(name, 0) + part[name] for name in totals or part}
-    means = {name: torch.as_tensor(total / samples) for name, total in totals.items()}
+    count = totals.pop(PREDICTIONS, samples)
+    if not count:
+        raise InputError(
+            f"{type(task).__name__} has nothing to predict in the {samples} held-out samples, so "
+            "they give no score; hold out more, or others"
+        )
+    means = {name: torch.as_tensor(total / count) for name, total in totals.items()}
     return {name: float(value) for name, value in summary(task, means).items()}
 
 

@@ -26,7 +26,7 @@ from hpcfl.errors import HpcflError, InputError
 from hpcfl.keys import generator, key
 from hpcfl.models.seeding import seeded
 from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.checks import expect, sample_losses, shape_of
+from hpcfl.parts.checks import expect, prediction_counts, sample_losses, shape_of, weighted_mean
 from hpcfl.parts.vector import Vector
 from hpcfl.parts.views import Batch, Value
 from hpcfl.stacking.call import Call, StandIn
@@ -161,7 +161,8 @@ class Stack:
         shape, meaning = shape_of(outputs), "a tensor like the outputs"
         adjusted = expect(criterion.adjust(outputs, self), shape, criterion, "adjust", meaning)
         losses = sample_losses(task, adjusted.flatten(0, 1), _Flattened(batch.arrays))
-        return self._noted(batch.mean(losses.view(outputs.shape[:2])))
+        losses, counts = losses.view(outputs.shape[:2]), self.prediction_counts(batch)
+        return self._noted(batch.mean(losses) if counts is None else weighted_mean(losses, counts))
 
     def gradient(
         self, loss: Tensor, names: Iterable[str] | None = None, differentiable: bool = False
@@ -257,6 +258,14 @@ class Stack:
             arrays=batch.arrays,
         )
         return self.context.runner(batch.x, call).to(hardware.dtype)
+
+    def prediction_counts(self, batch: Batch) -> Tensor | None:
+        """[clients, samples], with 0 for the padding. None if the task does not count them."""
+        counts = prediction_counts(self.context.parts.task, _Flattened(batch.arrays))
+        if counts is None:
+            return None
+        counts = counts.view(batch.x.shape[:2]).to(batch.counts.dtype)
+        return counts if batch.mask is None else counts * batch.mask
 
     def keyed(self, purpose: str) -> Any:
         """A context in which random draws follow from the seed, the round and this stack."""

@@ -1,6 +1,6 @@
 """Ordinary torch modules, each a feature extractor and a head."""
 
-from hpcfl.models import resnet, small
+from hpcfl.models import resnet, sequences, small, unet
 
 MODELS = {
     "linear": small.linear,
@@ -9,4 +9,8 @@ MODELS = {
     "cnn": small.cnn,
     "cifar-cnn": small.cifar_cnn,
     "resnet18": resnet.resnet18,
+    "lstm": sequences.lstm,
+    "transformer": sequences.transformer,
+    "cnn1d": sequences.cnn1d,
+    "unet": unet.unet,
 }

@@ -37,3 +37,22 @@ def expect(value: Any, shape: Any, part: object, method: str, meaning: str) -> A
 def sample_losses(task: Task, output: Tensor, samples: Samples) -> Tensor:
     losses = task.loss(output, samples)
     return expect(losses, (len(output),), task, "loss", "one loss for each sample, a tensor")
+
+
+def prediction_counts(task: Task, samples: Samples) -> Tensor | None:
+    if (counts := task.prediction_counts(samples)) is None:
+        return None
+    meaning = "one number for each sample, a tensor"
+    return expect(counts, (len(samples["x"]),), task, "prediction_counts", meaning)
+
+
+def mean_loss(task: Task, output: Tensor, samples: Samples) -> Tensor:
+    """Over all the predictions of one batch."""
+    losses, counts = sample_losses(task, output, samples), prediction_counts(task, samples)
+    return losses.mean() if counts is None else weighted_mean(losses, counts)
+
+
+def weighted_mean(values: Tensor, counts: Tensor) -> Tensor:
+    """Along the last axis. It is 0 where nothing counts."""
+    total = counts.sum(-1)
+    return (values.where(counts > 0, 0) * counts).sum(-1) / total.where(total > 0, 1)

@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpcfl.data.inputs import IGNORED, LENGTH
+from hpcfl.options import BelowOne
+
 Samples = Mapping[str, Tensor]
 """The store's named arrays, each [samples, ...]."""
 
@@ -35,6 +38,13 @@ class Task:
     def loss(self, output: Tensor, samples: Samples) -> Tensor:
         """[samples]"""
         raise NotImplementedError(f"{type(self).__name__} must define loss(output, samples)")
+
+    def prediction_counts(self, samples: Samples) -> Tensor | None:
+        """[samples]: of how many predictions each one's loss and metrics are the mean, if not one.
+
+        Every mean over samples or clients is then weighted by them.
+        """
+        return None
 
     def metrics(self, output: Tensor, samples: Samples) -> Mapping[str, Tensor]:
         """Values of shape [samples, ...], which are averaged over the samples."""
@@ -97,4 +107,124 @@ class Regression(Task):
         return (output - samples["y"].reshape(output.shape)).reshape(len(output), -1)
 
 
-TASKS = {"classification": Classification, "regression": Regression}
+@dataclass(frozen=True)
+class NextToken(Task):
+    """Cross-entropy of each token but a text's first, from the output at the position before."""
+
+    labels: ClassVar = "none"
+    dense: ClassVar = True
+    better: ClassVar = {"perplexity": "lower", "accuracy": "higher", "loss": "lower"}
+    metric_units: ClassVar = {"accuracy": "%"}
+
+    def prediction_counts(self, samples: Samples) -> Tensor:
+        return (self._following(samples) != IGNORED).sum(1)
+
+    def loss(self, output: Tensor, samples: Samples) -> Tensor:
+        following = self._following(samples)
+        losses = F.cross_entropy(output.flatten(0, 1), following.flatten(), reduction="none")
+        return _over_predictions(losses.view(following.shape).sum(1), following)
+
+    def metrics(self, output: Tensor, samples: Samples) -> Mapping[str, Tensor]:
+        following = self._following(samples)
+        right = (output.argmax(2) == following).sum(1)
+        return {"accuracy": _over_predictions(right.double(), following)}
+
+    def summarise(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {"perplexity": means["loss"].exp(), "accuracy": means["accuracy"]}
+
+    def _following(self, samples: Samples) -> Tensor:
+        """[samples, positions]: the next token, or `IGNORED` where the text has none."""
+        x = samples["x"]
+        lengths = samples[LENGTH][:, None] if LENGTH in samples else x.shape[1]
+        places = torch.arange(1, x.shape[1] + 1, device=x.device)
+        return x.roll(-1, 1).where(places < lengths, IGNORED)
+
+
+@dataclass(frozen=True)
+class MultiLabel(Task):
+    """Binary cross-entropy, averaged over the classes."""
+
+    threshold: BelowOne = 0.5
+    """A class is predicted where its probability is above this."""
+
+    labels: ClassVar = "sets"
+    better: ClassVar = {
+        "micro_f1": "higher",
+        "macro_f1": "higher",
+        "exact_match": "higher",
+        "loss": "lower",
+    }
+    metric_units: ClassVar = {"micro_f1": "%", "macro_f1": "%", "exact_match": "%"}
+
+    def loss(self, output: Tensor, samples: Samples) -> Tensor:
+        y = samples["y"].to(output.dtype)
+        return F.binary_cross_entropy_with_logits(output, y, reduction="none").mean(1)
+
+    def metrics(self, output: Tensor, samples: Samples) -> Mapping[str, Tensor]:
+        predicted, true = output.sigmoid() > self.threshold, samples["y"] > 0
+        exact = (predicted == true).all(1)
+        return {"both": predicted & true, "either": predicted | true, "exact_match": exact}
+
+    def summarise(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        both, either = means["both"], means["either"]
+        return {
+            "micro_f1": _dice(both.sum(), either.sum()),
+            "macro_f1": _dice(both, either).nanmean(),
+            "exact_match": means["exact_match"],
+        }
+
+
+@dataclass(frozen=True)
+class Segmentation(Task):
+    """Cross-entropy of each pixel. Dice and IoU are means over the classes that occur."""
+
+    ignore: int | None = None
+    """The value in the masks of pixels that do not count."""
+
+    labels: ClassVar = "masks"
+    dense: ClassVar = True
+    better: ClassVar = {"dice": "higher", "iou": "higher", "accuracy": "higher", "loss": "lower"}
+    metric_units: ClassVar = {"dice": "%", "iou": "%", "accuracy": "%"}
+
+    def prediction_counts(self, samples: Samples) -> Tensor:
+        return (samples["y"] != IGNORED).flatten(1).sum(1)
+
+    def loss(self, output: Tensor, samples: Samples) -> Tensor:
+        y = samples["y"].long()
+        return _over_predictions(F.cross_entropy(output, y, reduction="none").flatten(1).sum(1), y)
+
+    def metrics(self, output: Tensor, samples: Samples) -> Mapping[str, Tensor]:
+        y, classes = samples["y"].flatten(1)[:, None], output.shape[1]
+        each = torch.arange(classes, device=y.device)[:, None]
+        # Both are [samples, classes, pixels].
+        predicted, true = (output.flatten(2).argmax(1, True) == each) & (y != IGNORED), y == each
+        counts = {"both": predicted & true, "either": predicted | true}
+        return {name: _over_predictions(c.sum(2).double(), y) for name, c in counts.items()}
+
+    def summarise(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        both, either = means["both"], means["either"]
+        return {
+            "dice": _dice(both, either).nanmean(),
+            "iou": (both / either).nanmean(),
+            "accuracy": both.sum(),
+        }
+
+
+def _over_predictions(sums: Tensor, labels: Tensor) -> Tensor:
+    """Each sample's sums, divided by the number of its labels that count. With none, 0."""
+    counts = (labels != IGNORED).flatten(1).sum(1).clamp(min=1)
+    return sums / counts.view(-1, *[1] * (sums.ndim - 1))
+
+
+def _dice(both: Tensor, either: Tensor) -> Tensor:
+    """Which is F1: twice the intersection of two sets over the sum of their sizes."""
+    return 2 * both / (both + either)
+
+
+TASKS = {
+    "classification": Classification,
+    "regression": Regression,
+    "next-token": NextToken,
+    "multi-label": MultiLabel,
+    "segmentation": Segmentation,
+}
