@@ -36,8 +36,8 @@ class Inputs:
     """The token after the end of a text. Only text has one."""
     dense: bool = False
     """Whether the task needs an output for each position or pixel."""
-    arrays: Mapping[str, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
-    """For each array but `x` and `y`: a sample's shape, and whether it holds floats."""
+    arrays: Mapping[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)
+    """For each array but `x` and `y`: a sample's shape, and the name of its type."""
     trims: bool = True
     """Whether a batch of texts is cut to its longest. Some models need the full width."""
 
@@ -63,7 +63,7 @@ class Inputs:
 
     @classmethod
     def from_facts(cls, options: InputOptions, facts: Mapping[str, Any]) -> "Inputs":
-        arrays = {k: (tuple(shape), real) for k, (shape, real) in facts.get("arrays", {}).items()}
+        arrays = {k: (tuple(shape), kind) for k, (shape, kind) in facts.get("arrays", {}).items()}
         tokens = facts.get("vocabulary"), facts.get("padding")
         shape, dense = tuple(facts["input_shape"]), facts.get("dense", False)
         return cls(options, shape, facts["images"], *tokens, dense, arrays)
@@ -87,7 +87,7 @@ class Inputs:
             )
         train = source.splits["train"]
         arrays = {
-            name: (source.shapes[name], train.take(name, train.offsets[:1]).dtype.kind == "f")
+            name: (source.shapes[name], train.take(name, train.offsets[:1]).dtype.name)
             for name in train.names
             if name not in ("x", "y")
         }

@@ -24,9 +24,10 @@ from hpcfl.engine.feed import Feed
 from hpcfl.engine.named_tensors import unflatten
 from hpcfl.errors import attempt
 from hpcfl.models.network import row_major
+from hpcfl.models.restoring import restoring_attributes
 from hpcfl.models.seeding import seeded
 from hpcfl.parts.tasks import TASKS, Task
-from hpcfl.stacking.plain import PlainRunner, restoring_attributes
+from hpcfl.stacking.plain import PlainRunner
 
 _VALUES = 1 << 21
 """About the most numbers that a stack's samples and states give rise to."""

@@ -162,7 +162,8 @@ class Network:
         else:
             arrays = {"x": torch.randn(shape, dtype=self.dtype)}
         for name in (name for name in self.calling.arrays if name not in arrays):
-            sides, is_real = inputs.arrays[name]
+            sides, kind = inputs.arrays[name]
+            is_real = kind.startswith("float")
             shape = (samples, *sides)
             arrays[name] = (
                 torch.randn(shape, dtype=self.dtype) if is_real else torch.randint(2, shape)

@@ -1,7 +1,5 @@
 """Run any module as it is, for a stack of one."""
 
-import copy
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -14,6 +12,7 @@ from torch.utils import checkpoint
 
 from hpcfl.errors import InputError, attempt
 from hpcfl.models.network import Network, row_major
+from hpcfl.models.restoring import restoring_attributes
 from hpcfl.stacking.call import Call
 
 
@@ -170,23 +169,3 @@ def _checksums(tensor: Tensor) -> np.ndarray:
     finite = (piece.double().nan_to_num(0, 0, 0) for piece in pieces)
     sums, norms = np.transpose([(float(piece.sum()), float(piece.norm())) for piece in finite])
     return np.array([sums.sum(), np.linalg.norm(norms)])
-
-
-@contextmanager
-def restoring_attributes(module: nn.Module) -> Iterator[None]:
-    """Undo what forward notes in attributes other than parameters and buffers."""
-    saved = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
-    built_in = vars(nn.Module())
-    try:
-        for attributes, _ in saved:
-            for name in attributes.keys() - built_in:
-                value = attributes[name]
-                if isinstance(value, Tensor):
-                    attributes[name] = value.clone()
-                elif isinstance(value, list | dict | set | deque | np.ndarray):
-                    attributes[name] = copy.copy(value)
-        yield
-    finally:
-        for attributes, own in saved:
-            attributes.clear()
-            attributes.update(own)

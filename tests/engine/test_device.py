@@ -68,7 +68,7 @@ def engine_on_meta(tmp_path, *overrides):
     meta, quiet = hardware.Hardware(torch.device("meta"), torch.float32, low), Display(False)
     source = Store(assembly.prepare_stores()["source"])
     facts = setup._describe_source(assembly, source)["model"]
-    network = setup._build_network(assembly, facts, None, meta, quiet)
+    network = setup.build_network(assembly, facts, None, meta, quiet)
     return setup.build_engine(assembly, network, source, meta, World(), Clock())
 
 
