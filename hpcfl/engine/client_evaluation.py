@@ -1,6 +1,6 @@
 """Score each client on its own test data, many clients at a time.
 
-Clients with equally many test rows form a stack, so nothing is padded. Who shares a stack does
+Clients with equally many test rows form a stack, so no row is padding. Who shares a stack does
 not depend on the ranks, and a client's state visits the rank that scores it.
 """
 
@@ -42,14 +42,14 @@ Tensors = Mapping[str, Tensor]
 def evaluate_clients(
     context: Context, feed: Feed, states: ClientStates, adjust: Callable[[Tensors], Tensors]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The main metric and the loss of every client that has test data, by client number.
+    """The main metric and the loss of every client that has something to predict, by number.
 
     A client's model is the one in the module, with its personal tensors after `adjust`. Those of
     some client may be left in the module.
     """
     world, personal = context.world, context.model_is_personal
     stacks = list(_stacks(context, feed.split.sizes, states.row_bytes if personal else 0))
-    scores = np.zeros((len(feed.split.sizes), 2))
+    scores = np.zeros((len(feed.split.sizes), 3))
     context.network.module.eval()
     for first in range(0, len(stacks), step := _STACKS_A_VISIT * world.size):
         shares = [stacks[first + rank : first + step : world.size] for rank in range(world.size)]
@@ -61,22 +61,29 @@ def evaluate_clients(
                     context, feed, clients, adjust(unflatten("personal", kept))
                 )
     world.sum_(torch.from_numpy(scores))  # Exact: every other rank has a zero there.
-    main, losses = scores[feed.split.sizes > 0].T
+    main, losses, _ = scores[scores[:, 2] > 0].T
+    if stacks and not len(main):
+        raise evaluation.nothing_to_score(context.parts.task, len(feed.split))
     return main, losses
 
 
 def _stacks(context: Context, sizes: np.ndarray, state_bytes: int) -> Iterator[np.ndarray]:
     network, order = context.network, np.argsort(-sizes, kind="stable")
-    each = math.prod(network.inputs.shape) + math.prod(network.output_shape)
+    each = math.prod(network.inputs.shape) + evaluation.outputs_of_a_sample(network)
     each += getattr(context.runner, "activations", 0)
+    rows = (
+        evaluation.chunk_size(network) if network.inputs.ragged or network.inputs.dense else _ROWS
+    )
+    if network.inputs.ragged and context.runner.obstacle:
+        rows = 1  # The model may depend on the padding, which other clients' texts would lengthen.
     for equals in np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1):
         if size := min(int(sizes[equals[0]]), evaluation.scored_at_once(network)):
-            count = max(1, min(_ROWS // size, _VALUES // (size * each + state_bytes // 4)))
+            count = max(1, min(rows // size, _VALUES // (size * each + state_bytes // 4)))
             yield from np.split(equals, range(count, len(equals), count))
 
 
 def _score(context: Context, feed: Feed, clients: np.ndarray, personal: Tensors) -> np.ndarray:
-    """[clients, 2]"""
+    """[clients, 3]: the main metric, the loss, and the number of predictions."""
     task, size = context.parts.task, int(feed.split.sizes[clients[0]])
     step, totals = evaluation.scored_at_once(context.network), dict[str, Tensor]()
     for number, start in enumerate(range(0, size, step)):
@@ -89,7 +96,9 @@ def _score(context: Context, feed: Feed, clients: np.ndarray, personal: Tensors)
             values = _values(task, output, samples)
         for name, value in values.items():
             totals[name] = totals.get(name, 0) + value.double().sum(1).cpu()
-    return _summaries(task, {name: total / size for name, total in totals.items()})
+    counts = totals.pop(evaluation.PREDICTIONS, torch.full([len(clients)], size))
+    means = {name: t / counts.view(-1, *[1] * (t.ndim - 1)) for name, t in totals.items()}
+    return np.c_[_summaries(task, means), counts.numpy()]
 
 
 def _outputs(context: Context, samples: Tensors, personal: Tensors) -> Tensor:

@@ -40,6 +40,8 @@ class Context:
     """How the algorithm's local steps are taken."""
     stack_size: int
     feed: Feed
+    predictions: np.ndarray
+    """How many each client's data holds: its samples, unless the task counts tokens or the like."""
     population_weights: np.ndarray
     """Each client's weight, normalised over all clients."""
     hardware: Hardware

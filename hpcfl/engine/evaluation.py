@@ -124,12 +124,16 @@ def summarise(task: Task, parts: Iterable[Sums], samples: int) -> dict[str, floa
         totals = {name: totals.get(name, 0) + part[name] for name in totals or part}
     count = totals.pop(PREDICTIONS, samples)
     if not count:
-        raise InputError(
-            f"{type(task).__name__} has nothing to predict in the {samples} held-out samples, so "
-            "they give no score; hold out more, or others"
-        )
+        raise nothing_to_score(task, samples)
     means = {name: torch.as_tensor(total / count) for name, total in totals.items()}
     return {name: float(value) for name, value in summary(task, means).items()}
+
+
+def nothing_to_score(task: Task, samples: int) -> InputError:
+    return InputError(
+        f"{type(task).__name__} has nothing to predict in the {samples} held-out samples, so they "
+        "give no score; hold out more, or others"
+    )
 
 
 def evaluate(network: Network, task: Task, feed: Feed, world: World) -> dict[str, float]:

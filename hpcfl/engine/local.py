@@ -13,6 +13,7 @@ from hpcfl.engine.stack_state import joined
 from hpcfl.engine.steps import Strategy
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.vector import Vector, copied
+from hpcfl.parts.views import Batch
 
 if TYPE_CHECKING:
     from hpcfl.engine.stack import Stack
@@ -34,21 +35,27 @@ def train(stack: Stack, algorithm: Algorithm, strategy: Strategy) -> Tensor:
     order = context.feed.training(clients, steps, context.client, context.seed, stack.round)
     step = strategy.step(stack, algorithm, order)
     losses, active, finished = stack.put(np.zeros(len(clients))), stack, []
+    predictions = torch.zeros_like(losses)
     with stack.keyed("steps"):
         for batch in context.feed.batches(order):
             if (count := len(batch.counts)) < len(active.clients):
                 finished.append(active.state.own_after(count))
                 active = stack.view(active.state.first(count))
-            losses[:count].addcmul_(step(active, batch), batch.counts)
+            counts = _predictions(active, batch)
+            losses[:count].addcmul_(step(active, batch), counts)
+            if counts is not batch.counts:
+                predictions[:count] += counts
     if finished:
         stack.state.own = joined([active.state.own_after(0), *reversed(finished)])
     stack.state.update, stack.state.summed_updates = None, step.summed_updates()
-    return losses / stack.put(order.samples)
+    return losses / predictions.where(predictions > 0, stack.put(order.samples))
 
 
 def full_gradient(stack: Stack, names: list[str]) -> Vector:
-    """The criterion's gradient over all of each client's samples."""
-    context, total, sizes = stack.context, Vector({}), stack.sizes
+    """The criterion's gradient over all of each client's data."""
+    context, total = stack.context, Vector({})
+    whole = context.predictions[stack.clients]
+    sizes = stack.put(np.where(whole > 0, whole, 1))
     # Where samples cannot affect each other, larger batches give the same sum sooner.
     separate = context.runner.obstacle is None and not context.network.batch_norms()
     order = context.feed.measuring(stack.clients, context.client, 32 if separate else 1)
@@ -56,9 +63,15 @@ def full_gradient(stack: Stack, names: list[str]) -> Vector:
         for batch in context.feed.batches(order):
             if (count := len(batch.counts)) < len(stack.clients):
                 stack = stack.view(stack.state.first(count))
-            loss = stack.criterion(batch) * (batch.counts / sizes[:count])
+            loss = stack.criterion(batch) * (_predictions(stack, batch) / sizes[:count])
             gradient = stack.gradient(loss, names)
             for name in total:
                 total[name][:count].add_(gradient[name])
             total = total or gradient.map(copied)
     return total
+
+
+def _predictions(stack: Stack, batch: Batch) -> Tensor:
+    """[clients]: of how many the batch's criterion is the mean."""
+    counts = stack.prediction_counts(batch)
+    return batch.counts if counts is None else counts.sum(1)

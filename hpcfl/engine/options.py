@@ -117,7 +117,8 @@ class ServerOptions(Options):
     participation: Annotated[PositiveShare, Role.CONDITION] = 1.0
     """The share of clients in a cohort, to the nearest whole number and at least one."""
     weighting: Literal["samples", "uniform"] = "samples"
-    """A client's weight in the mean."""
+    """A client's weight in the mean. `samples` counts the predicted tokens under `next-token`, and
+    the pixels that are not ignored under `segmentation`."""
     sampler: Choice = Choice(name="uniform")
     """`uniform`, `size`, `power` or `file.py:Class`."""
     dropout: Annotated[Share, Role.CONDITION] = 0.0

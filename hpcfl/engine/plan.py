@@ -47,11 +47,15 @@ def plan_round(context: Context, state: RunState) -> Plan:
     """The round after the state's. The sampler may change its own part of the state."""
     round, sizes, client = state.round + 1, context.feed.split.sizes, context.client
     rng = generator(context.seed, "cohort", round)
-    population = Population(round, sizes, rng, state.last_logged, state.sampler)
+    # A sampler that draws by size must be able to draw every client.
+    amounts = np.maximum(context.predictions, 1)
+    population = Population(round, amounts, rng, state.last_logged, state.sampler)
     cohort = draw_cohort(context.parts.sampler, population, context.server, context.seed)
     shares, steps = context.population_weights[cohort], step_counts(sizes[cohort], client)
     work = steps * batch_sizes(sizes[cohort], client)
     stacks = place(cohort, sizes[cohort], work, context.stack_size, context.world.size)
+    if not shares.any():  # Nobody has anything to predict.
+        shares = np.ones(len(cohort))
     weights, lr = shares / shares.sum(), client.rate(round)
     return Plan(round, cohort, weights, steps, lr, state.weights, state.buffers, stacks)
 

@@ -53,7 +53,8 @@ class Server:
         vars(self.combined).update(to_device(received.sent, self._context.hardware))
         self._sent_bytes += received.sent_bytes
         for name, (clients, values) in received.logged.items():
-            self.log(name, float(np.average(values, weights=self._plan.weights_of(clients))))
+            weights = self._plan.weights_of(clients)
+            self.log(name, float(np.average(values, weights=weights if weights.any() else None)))
 
     def call(self, hook: Callable[[Any], None]) -> None:
         """Run a server hook. The shared state is then just what a checkpoint would give back."""

@@ -107,6 +107,11 @@ class Stack:
     @property
     def class_counts(self) -> Tensor:
         if self.state.class_counts is None:
+            if (task := self.context.parts.task).labels in ("none", "sets", "masks"):
+                raise InputError(
+                    f"stack.class_counts needs one class for each sample, and {type(task).__name__}"
+                    " has none; use a method and a criterion that do without"
+                )
             counts = self.context.feed.class_counts(self.clients, self.context.network.outputs)
             self.state.class_counts = self.put(counts)
         return self.state.class_counts

@@ -20,6 +20,7 @@ from hpcfl.engine.exchange.allreduce import Allreduce
 from hpcfl.engine.feed import Feed, batch_sizes
 from hpcfl.engine.hardware import Hardware, choose_stack_size
 from hpcfl.engine.initial import initial_state
+from hpcfl.engine.predictions import count_predictions
 from hpcfl.engine.state import RunState
 from hpcfl.engine.steps import choose_strategy
 from hpcfl.errors import InputError
@@ -109,7 +110,8 @@ def build_engine(
         parts, network, config.client, clients, config.seed, hardware, world, clock
     )
     parts.sampler.check(clients, config.server.cohort_size(clients))
-    shares = train.sizes if config.server.weighting == "samples" else np.ones(clients)
+    predictions = count_predictions(parts.task, train, network, hardware, world)
+    shares = predictions if config.server.weighting == "samples" else np.ones(clients)
     context = Context(
         seed=config.seed,
         client=config.client,
@@ -121,6 +123,7 @@ def build_engine(
         strategy=choose_strategy(parts.algorithm, parts, config.client, runner, hardware),
         stack_size=stack_size,
         feed=feed,
+        predictions=predictions,
         population_weights=shares / shares.sum(),
         hardware=hardware,
         world=world,

@@ -38,8 +38,8 @@ class _ByClassCounts(Criterion):
     def check(self, setup: Setup) -> None:
         if not setup.classes:
             raise InputError(
-                "loss.adjustment: needs class counts, and this task has no classes; "
-                'set it to "none"'
+                "loss.adjustment: needs class counts, and this task has no classes, or not one "
+                'for each sample; set it to "none"'
             )
 
 

@@ -16,7 +16,7 @@ class Population:
 
     round: int
     sizes: np.ndarray
-    """Each client's number of samples."""
+    """Each client's number of samples, or of predictions where the task counts those."""
     rng: np.random.Generator
     """Keyed by the seed and the round."""
     last: Mapping[str, np.ndarray]

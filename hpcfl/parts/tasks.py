@@ -167,9 +167,10 @@ class MultiLabel(Task):
 
     def summarise(self, means: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         both, either = means["both"], means["either"]
+        # Where no class is true and none is predicted, nothing is wrong.
         return {
-            "micro_f1": _dice(both.sum(), either.sum()),
-            "macro_f1": _dice(both, either).nanmean(),
+            "micro_f1": _dice(both.sum(), either.sum()).nan_to_num(1),
+            "macro_f1": _dice(both, either).nanmean().nan_to_num(1),
             "exact_match": means["exact_match"],
         }
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from hpcfl.report import plots
 from hpcfl.report.layout import Layout, Place
-from hpcfl.report.measures import Measure, declared_units, with_unit
+from hpcfl.report.measures import Measure, declared_units, in_prose, with_unit
 from hpcfl.report.records import is_number
 from hpcfl.report.series import Series, mean_curve, strays
 from hpcfl.report.settings import Setting, group
@@ -178,7 +178,7 @@ class Charts:
 
 
 def _words(name: str) -> str:
-    words = name.replace("_", " ").replace("probe.", "probe ")
+    words = in_prose(name).replace("probe.", "probe ")
     return f"source {words}" if name.startswith(("test_", "validation_")) else words
 
 

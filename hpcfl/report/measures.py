@@ -10,6 +10,8 @@ from hpcfl.report.settings import Setting
 from hpcfl.runs.metrics import unit_of
 from hpcfl.runs.result import Score
 
+_SPELLINGS = {"f1": "F1", "iou": "IoU", "dice": "Dice"}
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -36,6 +38,10 @@ class Measure:
         return setting.scores(self.score._replace(subject="untrained")) if is_transfer else {}
 
 
+def in_prose(name: str) -> str:
+    return " ".join(_SPELLINGS.get(word, word) for word in name.split("_"))
+
+
 def with_unit(words: str, unit: str) -> str:
     return words[:1].upper() + words[1:] + f" ({unit})" * bool(unit)
 
@@ -53,7 +59,7 @@ def find_measures(records: Sequence[Record], metric: str | None) -> list[Measure
     targets = dict.fromkeys(name for r in records for name in r.result.targets)
     measures = []
     for name in [metric] if metric else list(mains) or ["accuracy"]:
-        words, higher = name.replace("_", " "), better.get(name, "higher") == "higher"
+        words, higher = in_prose(name), better.get(name, "higher") == "higher"
         possible = {
             Score("target", name): f"target {words}",
             **{Score("target", name, t): f"target {words} on {t}" for t in targets},

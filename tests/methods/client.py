@@ -50,7 +50,8 @@ class Client:
     def __init__(self, id, x, y, options):
         self.id, self.x, self.y, self.size = id, torch.tensor(x), torch.tensor(y), len(x)
         self.options, self.criterion = options["client"], options["loss"]
-        self.regression = options["task"].get("name") == "regression"
+        self.task = options["task"].get("name")
+        self.weight = self.predictions(self.y)
         batch_size = self.options.get("batch_size", 32)
         self.batch_size = self.size if batch_size == "full" else batch_size
         self.kept, self.control, self.residual, self.last_loss = {}, 0.0, 0.0, None
@@ -58,9 +59,18 @@ class Client:
     def counts(self, classes):
         return torch.bincount(self.y, minlength=classes).double()
 
+    def predictions(self, y):
+        """Under next-token, `y` holds each position's next token. -100 stands for none."""
+        return int((y != -100).sum()) if self.task in ("next-token", "segmentation") else len(y)
+
     def loss(self, f, y):
-        if self.regression:
+        if self.task == "regression":
             return F.mse_loss(f, y.view_as(f))
+        if self.task == "multi-label":
+            return -torch.where(y > 0, f.sigmoid(), 1 - f.sigmoid()).log().mean()
+        if self.task in ("next-token", "segmentation"):
+            f, real = f.movedim(1, -1) if self.task == "segmentation" else f, y != -100
+            return F.cross_entropy(f[real], y[real], reduction="sum") / max(1, real.sum())
         n, tau = self.counts(f.shape[1]), self.criterion.get("tau", 1)
         match self.criterion.get("adjustment"):
             case "logit":
@@ -85,8 +95,8 @@ class Client:
         """Train `model` in place and return the number of steps."""
         option, parameters = self.options.get, trained(model)
         decay = option("weight_decay", 0)
-        if option("optimizer") == "adam":
-            optimizer = torch.optim.Adam(parameters, lr, weight_decay=decay, foreach=False)
+        if adam := {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}.get(option("optimizer")):
+            optimizer = adam(parameters, lr, weight_decay=decay, foreach=False)
         else:
             optimizer = torch.optim.SGD(parameters, lr, option("momentum", 0), weight_decay=decay)
         spare_single_values(model.train())
@@ -94,9 +104,9 @@ class Client:
         for rows in batches:
             x, y = self.x[rows], self.y[rows]
             loss, penalty = objective(x, y) if objective else (self.loss(model(x), y), 0)
-            total += loss.item() * len(rows)
+            total += loss.item() * self.predictions(y)
             gradient = flat(slopes(loss + penalty, parameters))
-            if rho:
+            if rho and gradient.any():
                 gradient = self._gradient_at(model, rho * gradient / gradient.norm(), x, y)
             if shift is not None:
                 gradient = gradient + shift
@@ -105,7 +115,7 @@ class Client:
             for parameter, piece in zip(parameters, unflat(gradient, parameters), strict=True):
                 parameter.grad = piece
             optimizer.step()
-        self.last_loss = total / sum(map(len, batches))
+        self.last_loss = total / max(1, sum(self.predictions(self.y[rows]) for rows in batches))
         return len(batches)
 
     def _gradient_at(self, model, offset, x, y):
@@ -126,5 +136,5 @@ class Client:
         for x, y in zip(self.x.split(self.batch_size), self.y.split(self.batch_size), strict=True):
             fresh = {name: buffer.clone() for name, buffer in model.named_buffers()}
             f = torch.func.functional_call(measured, fresh, x)
-            loss = loss + self.loss(f, y) * len(x) / self.size
+            loss = loss + self.loss(f, y) * self.predictions(y) / max(1, self.weight)
         return flat(slopes(loss, trained(measured.get_submodule(layer))))

@@ -33,7 +33,8 @@ class Loop:
             Client(k, data["x_train"][owners == k], data["y_train"][owners == k], self.options)
             for k in range(owners.max() + 1)
         ]
-        self.head = [n for n, m in model.named_modules() if isinstance(m, nn.Linear)][-1]
+        kinds = nn.Linear | nn.Conv2d
+        self.head = [n for n, m in model.named_modules() if isinstance(m, kinds)][-1]
         if self.name == "fedsr":
             self._add_fedsr_tensors(int(data["y_train"].max()) + 1)
         self.personal = self._personal_names()
@@ -83,7 +84,7 @@ class Loop:
 
     def _shares(self, clients):
         uniform = self.server.get("weighting") == "uniform"
-        sizes = torch.tensor([1.0 if uniform else c.size for c in clients], dtype=torch.float64)
+        sizes = torch.tensor([1.0 if uniform else c.weight for c in clients], dtype=torch.float64)
         return sizes / sizes.sum()
 
     def _cohort(self, round):
@@ -98,6 +99,10 @@ class Loop:
         return [self.clients[k] for k in np.sort(ids)[drops >= self.server.get("dropout", 0)]]
 
     def _rate(self, round):
+        warmup = self.options["client"].get("warmup", 0)
+        return self._scheduled(round) * (round / warmup if round < warmup else 1)
+
+    def _scheduled(self, round):
         client = self.options["client"]
         lr, schedule = client.get("lr", 0.05), client.get("schedule")
         if schedule == "step":

@@ -25,7 +25,7 @@ def length(steps, momentum):
 def sample(sampler, rng, count, clients):
     if sampler["name"] == "uniform":
         return rng.choice(len(clients), count, replace=False)
-    sizes = np.array([client.size for client in clients])
+    sizes = np.array([max(1, client.weight) for client in clients])
     drawn = rng.choice(
         len(clients), sampler.get("candidates", count), replace=False, p=sizes / sizes.sum()
     )
