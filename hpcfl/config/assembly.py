@@ -14,14 +14,23 @@ from hpcfl.config.older import KERNELS, predates_kernels, with_kernels
 from hpcfl.config.overrides import Settings, apply, leaves
 from hpcfl.config.schema import Config, roles
 from hpcfl.config.user_code import find, scope_of
-from hpcfl.data.checks import check_classes, check_targets, doubts_about_scales, doubts_about_target
+from hpcfl.data.checks import (
+    check_classes,
+    check_targets,
+    doubts_about_scales,
+    doubts_about_target,
+    doubts_about_tokens,
+)
 from hpcfl.data.features import Features
 from hpcfl.data.notices import tell
-from hpcfl.data.options import DataOptions
+from hpcfl.data.options import DataOptions, listed
 from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.prepare import prepare
+from hpcfl.data.reading import Labels
 from hpcfl.data.store import Store
+from hpcfl.data.text.tokeniser import Tokenising
 from hpcfl.errors import InputError, locate
+from hpcfl.models import hub
 from hpcfl.options import Choice, Role, validate
 from hpcfl.parts import Parts
 from hpcfl.parts.criteria import built_in_criterion
@@ -46,6 +55,8 @@ class Assembly:
         store = Store(source)
         stores = {"source": source} | self.prepare_targets(store.features, store.shapes["x"])
         _warn([*check_targets(stores), *doubts_about_scales(store, self.config.input)])
+        if self.config.input.tokens:
+            _warn(doubts_about_tokens(stores))
         return stores
 
     def prepare_source(self) -> Path:
@@ -70,8 +81,34 @@ class Assembly:
         place: str,
         source: Features | None,
     ) -> Path:
-        inputs, categorical = self.config.input, self.parts.task.categorical
-        return prepare(data, partition, categorical, place, inputs.size, inputs.standardise, source)
+        inputs, task = self.config.input, self.parts.task
+        kind = "as given" if task.categorical else task.labels
+        ignore = listed(getattr(task, "ignore", None)) if kind == "masks" else []
+        if place == "source":
+            text = self._tokenising()
+        else:
+            text = Tokenising() if source and source.tokeniser else None
+        if data.text is not None and not text:
+            raise InputError(f"{place}.text: the source is not text; set source.text, or remove it")
+        sizing, labels = (inputs.size, inputs.standardise), Labels(kind, tuple(ignore))
+        return prepare(data, partition, task.categorical, place, *sizing, source, labels, text)
+
+    def _tokenising(self) -> Tokenising | None:
+        """None unless the source is text."""
+        inputs, name = self.config.input, self.config.model.name
+        if self.config.source.text is None and self.parts.task.labels != "none":
+            for option in inputs.model_dump(include={"tokeniser", "max_length"}, exclude_none=True):
+                raise InputError(f"input.{option}: is for text; set source.text, or remove it")
+            return None
+        folder = model = hub.folder_of(name) if name.startswith(hub.PREFIX) else None
+        if inputs.tokeniser == "characters":
+            folder = None
+        elif inputs.tokeniser:
+            try:
+                folder = hub.folder_of(inputs.tokeniser)
+            except InputError as error:
+                raise InputError(str(error).replace("model.name", "input.tokeniser", 1)) from None
+        return Tokenising(folder, inputs.tokeniser is not None, model, inputs.max_length)
 
 
 def _warn(warnings: list[str]) -> None:

@@ -13,7 +13,9 @@ from hpcfl.data.conversion import for_torch, rotate
 from hpcfl.data.dataset import SITE, TAGS, UNSPLIT, Dataset, some
 from hpcfl.data.dealing import Deal, deal
 from hpcfl.data.description import describe_columns
+from hpcfl.data.label_sets import LabelSets
 from hpcfl.data.labels import Tag, as_yes_or_no, require_classes, sites, tidy
+from hpcfl.data.masks import Masks, pixel_axis, rotate_pixels
 from hpcfl.data.noise import with_noise
 from hpcfl.data.options import domain_name, listed
 from hpcfl.data.partitions import PartitionOptions
@@ -22,6 +24,7 @@ from hpcfl.data.samples import Samples
 from hpcfl.data.selection import select
 from hpcfl.data.splits import Part, settle_splits
 from hpcfl.data.store import Fetch, write_split
+from hpcfl.data.text.texts import Texts
 from hpcfl.data.words import plain
 from hpcfl.errors import InputError
 from hpcfl.keys import generator
@@ -34,14 +37,22 @@ class Builder:
     """Only the partition follows from the run's seed: all runs see the same held-out samples."""
 
     def __init__(self, dataset: Dataset, reading: Reading) -> None:
-        dataset.check()
+        if not reading.labelled:
+            _drop_labels(dataset, reading)
+        dataset.check(reading.labelled)
         if reading.options.client_rows is not None:
             give_rows_to_clients(dataset, reading)
         if dropped := dataset.drop_unusable():
             reading.note(f"rows with missing values are dropped: {dropped}")
         self._dataset, self._reading, self._categorical = dataset, reading, reading.categorical
         self._options, self._place = reading.options, reading.place
+        self._texts = Texts(dataset, reading) if reading.corpus else None
         self._samples = Samples(dataset, reading)
+        self._labels: LabelSets | Masks | None = None
+        if reading.labels.kind == "sets":
+            self._labels = LabelSets(dataset, reading)
+        elif reading.labels.kind == "masks":
+            self._labels = Masks(dataset, reading, self._samples.sides)
         tags = {name: tidy(dataset, name, reading) for name in (*TAGS, *["y"] * self._categorical)}
         self._tags = {
             name: tag for name, tag in (tags | {SITE: sites(dataset, reading)}).items() if tag
@@ -57,6 +68,8 @@ class Builder:
     def build(self, folder: Path, partition: PartitionOptions | None) -> dict[str, Any]:
         """Write the shards. Returns what the manifest says of them."""
         dataset, reading, parts, samples = self._dataset, self._reading, self._parts, self._samples
+        if self._texts:
+            self._texts.refuse_features(partition)
         self._deal_rotations()
         chosen_by, domains = select(parts, self._tags, dataset, reading, common=bool(partition))
         whole = settle_splits(parts, self._tags, dataset, reading)
@@ -65,11 +78,19 @@ class Builder:
         dealt = deal(parts, whole, self._tags, dataset, reading, partition) if partition else Deal()
         train = parts["train"]
         samples.learn(train)
+        if self._texts:
+            self._texts.learn(parts)
+            samples.features.tokeniser = self._texts.tokeniser
+        if self._labels:
+            self._labels.note_absent(train)
+            classes = self._labels.classes
         clients = 1 if train.owners is None else int(train.owners.max()) + 1
         shards, shapes = {}, {}
         for name, part in sorted(parts.items()):
-            rows, sizes = part.rows, np.array([len(part.rows)])
             fetchers = self._fetchers(part, dealt)
+            if self._texts:
+                part, fetchers = self._texts.fetchers(part, fetchers)
+            rows, sizes = part.rows, np.array([len(part.rows)])
             if part.owners is not None:
                 rows = rows[np.argsort(part.owners, kind="stable")]
                 sizes = np.bincount(part.owners, minlength=clients)
@@ -78,8 +99,9 @@ class Builder:
             shards[name] = write_split(folder, name, fetchers, rows, sizes)
             shapes[name] = {array: fetch(rows[:1]).shape[1:] for array, fetch in fetchers.items()}
         columns = describe_columns(dataset, parts.values(), samples.features, reading)
-        learned = samples.features.columns or samples.features.scale
-        return {
+        tokeniser = samples.features.tokeniser
+        learned = samples.features.columns or samples.features.scale or tokeniser
+        return (tokeniser.model_dump(include={"vocabulary", "padding"}) if tokeniser else {}) | {
             "splits": shards,
             "images": samples.images,
             "classes": classes,
@@ -97,7 +119,8 @@ class Builder:
     def _note_oddities(self) -> None:
         reading = self._reading
         given = [plain(value).lower() for value in listed(self._options.missing_values)]
-        if self._dataset.columns and (unmet := [word for word in given if word not in reading.met]):
+        is_table = self._dataset.columns or self._dataset.textual
+        if is_table and (unmet := [word for word in given if word not in reading.met]):
             reading.note(f"no cell is {some(unmet)}, which {self._place}.missing_values lists")
         for tag in filter(None, map(self._tags.get, ("domain", SITE))):
             codes = np.unique(tag.codes.get("train", tag.codes.get(UNSPLIT, np.zeros(0, int))))
@@ -108,7 +131,7 @@ class Builder:
     def _stored_arrays(self) -> set[str]:
         """The names of the arrays that reach the task."""
         dataset, names, text = self._dataset, set[str](), set[str]()
-        shapes = {arrays["y"].shape[1:] or (1,) for arrays in dataset.splits.values()}
+        shapes = {a["y"].shape[1:] or (1,) for a in dataset.splits.values() if "y" in a}
         if len(shapes) > 1 and not self._categorical:
             raise InputError(f"{dataset.origin}: y differs in shape between splits; save it alike")
         for split, arrays in dataset.splits.items():
@@ -116,7 +139,7 @@ class Builder:
                 place, is_text = dataset.where(split, name), arrays[name].dtype.kind in "US"
                 if name == "offsets" or "/" in name:
                     raise InputError(f"{place} has a name that a store cannot hold; rename it")
-                if name == "y" and is_text and not self._categorical:
+                if name == "y" and is_text and not (self._categorical or self._labels):
                     raise InputError(f"{place} holds text, and the task needs numbers; convert it")
                 (text if is_text and name != "y" else names).add(name)
         if left := sorted(text - {"domain"}):
@@ -185,11 +208,26 @@ class Builder:
             owners = owned.owner_of_row(self._dataset)
 
         def fetcher(name: str) -> Fetch:
-            return lambda rows: for_torch(arrays[name][rows])
+            angles, sides = self._angles.get(split), self._samples.sides
+            if name == "y" and (labels := self._labels):
+                return lambda rows: labels.take(
+                    split, rows, None if angles is None else angles[rows]
+                )
+            if angles is None or not sides or pixel_axis(arrays[name].shape, sides) is None:
+                return lambda rows: for_torch(arrays[name][rows])
+            if (angles % 360).any():
+                self._reading.corrections.append(f"{name} was not turned with the images")
+            return lambda rows: rotate_pixels(for_torch(arrays[name][rows]), angles[rows], sides)
 
         def samples(rows: np.ndarray) -> np.ndarray:
             x = self._samples.take(split, rows, None if owners is None else owners[rows])
             return rotate(x, self._angles[split][rows]) if self._angles else x
 
-        others = sorted(self._stored & arrays.keys())
+        others = sorted(self._stored & arrays.keys() - {"x"})
         return {name: fetcher(name) for name in others} | {"x": samples}
+
+
+def _drop_labels(dataset: Dataset, reading: Reading) -> None:
+    for arrays in dataset.splits.values():
+        if arrays.pop("y", None) is not None:
+            reading.note("the task needs no labels, so they are left out")

@@ -17,7 +17,8 @@ _LARGE, _SMALL, _RATIO = 20, 0.005, 1_000
 
 def check_classes(stores: Mapping[str, Path]) -> None:
     for place, path in stores.items():
-        if len(classes := read_manifest(path)["classes"] or []) == 1:
+        manifest = read_manifest(path)
+        if len(classes := manifest["classes"] or []) == 1 and manifest.get("labels") != "sets":
             raise InputError(
                 f"{place}: every training sample has the label {classes[0]!r}, so any model "
                 f"would score 100%; check the folders' depth, or name the labels in {place}.label"
@@ -54,14 +55,27 @@ def doubts_about_target(
         loses_colour = channels == 1 and target["shapes"]["x"][0] == 3
         text = f"{place} is in colour and the source is grey, so its colour is dropped"
         return [f"{text}; input.channels = 3 keeps it, and 1 accepts this"] * loses_colour
-    if bool(target.get("columns")) == bool(source and source.columns):
+    if "text" in target or bool(target.get("columns")) == bool(source and source.columns):
         return []
     return [f"{place} and the source do not both name their columns, so those are matched in order"]
 
 
+def doubts_about_tokens(stores: Mapping[str, Path]) -> list[str]:
+    """A model's own embedding may be large enough, so this is no fault in itself."""
+    if len(stores) == 1:
+        return []
+    counts = {place: Store(path).count_tokens() for place, path in stores.items()}
+    return [
+        f"{place} has the token {count - 1}, and the source's end at {counts['source'] - 1}; "
+        "a built-in model has no embedding for it, so tokenise both with one vocabulary"
+        for place, count in counts.items()
+        if count > counts["source"]
+    ]
+
+
 def doubts_about_scales(store: Store, options: InputOptions) -> list[str]:
     """Gradient steps of a usual size fail on large features, and are slow on tiny ones."""
-    if store.images or options.tokens or options.standardise:
+    if store.images or store.vocabulary or options.tokens or options.standardise:
         return []
     train, width = store.splits["train"], int(np.prod(store.shapes["x"]))
     count = min(len(train), _ROWS_SAMPLED, 1 + _VALUES_SAMPLED // width)

@@ -38,6 +38,8 @@ class Column:
     def how_to_drop(self, place: str) -> str:
         if next(iter(self.words), "").lower().endswith((".png", ".jpg", ".jpeg")):
             return f"if it names images, set {place}.dataset to the folder with them and the table"
+        if sum(" " in word for word in self.words) > len(self.words) / 2:
+            return f"name it as {place}.text to learn from it, or leave it out with {place}.ignore"
         return f"leave it out with {place}.ignore, or group its values"
 
     def require_one_kind(self, place: str) -> None:

@@ -19,6 +19,10 @@ SITE = "/site"
 to all. It counts only where clients or domains are asked for, and the data has no other."""
 USABLE = "/usable"
 """An array that is false for the samples to drop. They keep their row numbers until then."""
+LENGTH = "length"
+"""The array with the number of tokens in each text."""
+IGNORED = -100
+"""The label of a pixel that does not count."""
 
 
 @dataclass
@@ -46,16 +50,20 @@ class Dataset:
     """How the table's file was taken apart, in words."""
     altered: bool = False
     """Whether rows with missing values, or columns that the source lacks, were left out."""
+    textual: bool = False
+    """Whether `x` holds the numbers of texts in the reading's corpus."""
+    classes: list[str] = field(default_factory=list)
+    """The names of the columns of `y`, where it has one for each class."""
 
     def where(self, split: str, name: str) -> str:
         suffix = "" if split == UNSPLIT else f"_{split}"
         return f"{self.files.get(split, self.origin)}: {name}{suffix}"
 
-    def check(self) -> None:
+    def check(self, labelled: bool = True) -> None:
         """Refuse arrays that are empty, not finite, or of lengths and shapes that disagree."""
         first: dict[str, tuple[str, tuple[int, ...]]] = {}
         for split, arrays in self.splits.items():
-            for name in ("x", "y"):
+            for name in ("x", "y") if labelled else ("x",):
                 if name not in arrays:
                     raise InputError(f"{self.where(split, name)} is missing; add it")
             for name in sorted(arrays, key=lambda name: name != "x"):
@@ -87,23 +95,24 @@ class Dataset:
                 most = some([f"{c.name} ({c.gaps:,})" for c in gaps if c.gaps], 5)
                 kind = "" if split == UNSPLIT else f" {split}"
                 if not usable.any():
+                    tags = f"its {'text, ' * self.textual}label or owner"
                     raise InputError(
                         f"{self.origin}: every{kind} row has a missing value, most often in "
-                        f"{most or 'its label or owner'}; impute them, or ignore those columns"
+                        f"{most or tags}; impute them, or ignore those columns"
                     )
                 self.splits[split], self.altered = chosen_rows(arrays, np.flatnonzero(usable)), True
                 if split in (UNSPLIT, "train"):
                     owners = "client" if "client" in arrays else SITE
-                    self.empty_clients += _lost(arrays[owners], usable) if owners in arrays else []
+                    self.empty_clients += _lost(arrays.get(owners), usable)
                     lost += [
                         *self.empty_clients,
-                        *(f"the class {y}" for y in _lost(arrays["y"], usable)),
+                        *(f"the class {y}" for y in _lost(arrays.get("y"), usable)),
                     ]
                 dropped.append(f"{(~usable).sum():,} of {len(usable):,}{kind}")
         return ", ".join(dropped) + f"; none is left of {some(lost)}" * bool(lost)
 
 
-def _lost(column: Rows, kept: np.ndarray) -> list[str]:
+def _lost(column: Rows | None, kept: np.ndarray) -> list[str]:
     if not isinstance(column, Words):
         return []
     left = {"", *column.distinct[np.unique(column.codes[kept])].tolist()}

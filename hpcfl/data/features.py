@@ -3,12 +3,14 @@ with the run, and applied by column name to all other rows."""
 
 import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from hpcfl.data.columns import Column
 from hpcfl.data.dataset import some
+from hpcfl.data.text.tokeniser import Tokeniser
 from hpcfl.data.words import as_category, key, near_twins, whole_number
 from hpcfl.errors import InputError
 
@@ -55,6 +57,12 @@ class Features(BaseModel):
     channels_last: bool = True
     clients: list[Moments] | None = None
     """Under `input.standardise = "client"`, unless they are too many to keep."""
+    tokeniser: Tokeniser | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_saved(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A target's store is named for this, so other data than text has no such entry."""
+        return {k: v for k, v in dump(self).items() if k != "tokeniser" or v is not None}
 
     @property
     def numbers_only(self) -> bool:
@@ -63,7 +71,7 @@ class Features(BaseModel):
     @property
     def change_nothing(self) -> bool:
         """Whether a target with the same columns is read as it would be on its own."""
-        given = self.scale or self.missing != "refuse" or self.missing_values
+        given = self.scale or self.tokeniser or self.missing != "refuse" or self.missing_values
         return self.numbers_only and not given
 
     def is_number(self) -> np.ndarray:

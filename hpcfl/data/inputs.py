@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpcfl.data.dataset import IGNORED, LENGTH
+from hpcfl.data.masks import pixel_axis
 from hpcfl.data.options import InputOptions
 from hpcfl.data.shape import SampleShape
 from hpcfl.data.store import Store
 from hpcfl.errors import InputError
 from hpcfl.native.elementwise import convert_pixels
 
-LENGTH = "length"
-"""The array with the number of tokens in each text."""
-IGNORED = -100
-"""The label of a pixel that does not count."""
+__all__ = ["IGNORED", "LENGTH", "Inputs"]
+
 _SMALL = 64
 """Up to this side, two matrix products resize an image sooner than torch's kernel does."""
 
@@ -40,6 +40,8 @@ class Inputs:
     """For each array but `x` and `y`: a sample's shape, and the name of its type."""
     trims: bool = True
     """Whether a batch of texts is cut to its longest. Some models need the full width."""
+    masks: bool = False
+    """Whether `y` has a class for each pixel, or `IGNORED`."""
 
     @property
     def tokens(self) -> bool:
@@ -56,7 +58,7 @@ class Inputs:
 
     def facts(self) -> dict[str, Any]:
         """What a run keeps, for `from_facts`."""
-        names = ("vocabulary", "padding", "dense", "arrays")
+        names = ("vocabulary", "padding", "dense", "arrays", "masks")
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         given = {name: value for name, value in given.items() if value or name == "padding"}
         return {"input_shape": self.shape, "images": self.images, **given}
@@ -66,7 +68,7 @@ class Inputs:
         arrays = {k: (tuple(shape), kind) for k, (shape, kind) in facts.get("arrays", {}).items()}
         tokens = facts.get("vocabulary"), facts.get("padding")
         shape, dense = tuple(facts["input_shape"]), facts.get("dense", False)
-        return cls(options, shape, facts["images"], *tokens, dense, arrays)
+        return cls(options, shape, facts["images"], *tokens, dense, arrays, masks="masks" in facts)
 
     @classmethod
     def for_source(cls, options: InputOptions, source: Store, dense: bool = False) -> "Inputs":
@@ -79,11 +81,12 @@ class Inputs:
                 if isinstance(value, list) and len(value) not in (1, shape[0]):
                     raise InputError(f"input.{name}: needs 1 or {shape[0]} numbers, got {value}")
         elif changed := options.model_dump(
-            exclude_defaults=True, exclude={"tokens", "standardise"}
+            exclude_defaults=True, exclude={"tokens", "standardise", "tokeniser", "max_length"}
         ):
+            rows = f"rows of shape {shape}; remove it, or set source.images = true"
             raise InputError(
-                f"input.{next(iter(changed))}: applies to images, and the source holds rows of "
-                f"shape {shape}; remove it, or set source.images = true"
+                f"input.{next(iter(changed))}: applies to images, and the source holds "
+                + ("text; remove it" if source.vocabulary else rows)
             )
         train = source.splits["train"]
         arrays = {
@@ -91,8 +94,9 @@ class Inputs:
             for name in train.names
             if name not in ("x", "y")
         }
-        tokens = source.vocabulary, source.padding
-        inputs = cls(options, shape, source.images, *tokens, dense, arrays)
+        tokens = source.count_tokens() if options.tokens else source.vocabulary, source.padding
+        masks = source.labels == "masks"
+        inputs = cls(options, shape, source.images, *tokens, dense, arrays, masks=masks)
         inputs.check(source, "source")
         return inputs
 
@@ -162,6 +166,36 @@ class Inputs:
             torch.tensor(value, dtype=dtype).view(-1, 1, 1).to(device, non_blocking=True)
             for value in (self.options.mean, self.options.std)
         ]
+
+    def follow(
+        self, name: str, values: Tensor, sides: tuple[int, ...], draws: Tensor | None
+    ) -> Tensor:
+        """Another array of the samples, whose stored images have these `sides`.
+
+        If it has a value for each pixel, it moves with the images. It takes their new size only
+        for a dense model: any other was built for the size that it has.
+        """
+        if not self.images or (axis := pixel_axis(values.shape, sides)) is None:
+            return values
+        new = self.shape[1:] if self.dense or self.masks else sides
+        if new == sides and draws is None:
+            return values
+        margin, fill = self.options.crop, IGNORED if self.masks and name == "y" else 0
+        for k in range(2):
+            places = torch.arange(new[k], device=values.device)[None]  # [samples, pixels]
+            if draws is not None and margin:
+                shifts = (draws[:, 1 + k, None] * (2 * margin + 1)).long() - margin
+                places = places + (2 * shifts * new[k] + self.shape[1 + k]) // (
+                    2 * self.shape[1 + k]
+                )
+            outside, places = (places < 0) | (places >= new[k]), places.clamp(0, new[k] - 1)
+            if draws is not None and self.options.flip and k == 1:
+                places = torch.where(draws[:, :1] < 0.5, new[k] - 1 - places, places)
+            nearest = (2 * places + 1) * sides[k] // (2 * new[k])
+            view = [-1, *(new[k] if at == axis + k else 1 for at in range(1, values.ndim))]
+            values = values.take_along_dim(nearest.view(view), axis + k)
+            values = values.masked_fill(outside.view(view), fill)
+        return values
 
     def _augment(self, x: Tensor, draws: Tensor) -> Tensor:
         if self.options.flip:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from hpcfl.options import Auto, BelowOne, Count, Options, Positive, Role, Share, Whole
 
@@ -25,8 +25,13 @@ class DataOptions(Options):
     """Whether arrays of images or series have their channels first or last."""
     shape: list[Count] | None = None
     """Give each sample this shape, such as [28, 28] for rows of 784 pixels."""
-    label: ColumnName | None = None
-    """The column or array of labels, if its name is no usual one. `folder`: the images' folders."""
+    text: ColumnName | None = None
+    """The column or array of text, which is then the only input. A target has the source's."""
+    label: ColumnName | Annotated[list[ColumnName], Field(min_length=1)] | None = None
+    """The column or array of labels, if its name is no usual one. `folder`: the images' folders.
+    For `multi-label`, a list names a column for each class."""
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    """For `multi-label`: what stands between the names in a cell of labels."""
     client: ColumnName | None = None
     """The column or array that holds each sample's owner."""
     client_rows: Annotated[str | list[list[Whole]] | None, Role.PATH] = None
@@ -65,6 +70,12 @@ class DataOptions(Options):
     """Drop test and validation samples whose label no training sample has."""
 
 
+def _tokeniser(name: str) -> str:
+    if name != "characters" and not name.startswith("hf:"):
+        raise ValueError(f'must be "characters" or "hf:NAME", got {name!r}')
+    return name
+
+
 class InputOptions(Options):
     size: Count | None = None
     """Resize images to this height and width. By default, to the source's."""
@@ -80,6 +91,10 @@ class InputOptions(Options):
     """In pretraining, mirror each image with probability one half."""
     tokens: bool = False
     """Pass `x` on as integers, for a model that starts with an embedding."""
+    tokeniser: Annotated[str, AfterValidator(_tokeniser)] | None = None
+    """For text: `characters` or `hf:NAME`. By default an `hf:` model's own, or else characters."""
+    max_length: Count | None = None
+    """The most tokens in a sample. Longer texts are cut, or for `next-token` split into pieces."""
     standardise: bool | Literal["client"] = False
     """Give rows and series mean 0 and deviation 1, by the training split or by each client's."""
 

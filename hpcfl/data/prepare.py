@@ -19,8 +19,10 @@ from hpcfl.data.options import DataOptions
 from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.readers import Reader, find_reader
 from hpcfl.data.readers.conventions import ROLES
-from hpcfl.data.reading import Reading
+from hpcfl.data.reading import Labels, Reading
 from hpcfl.data.store import FORMAT, read_manifest, write_manifest
+from hpcfl.data.text.corpus import Corpus
+from hpcfl.data.text.tokeniser import Tokenising
 from hpcfl.data.words import key
 from hpcfl.errors import InputError
 from hpcfl.files import home
@@ -37,16 +39,26 @@ def prepare(
     size: int | None = None,
     standardise: bool | Literal["client"] = False,
     source: Features | None = None,
+    labels: Labels | None = None,
+    text: Tokenising | None = None,
 ) -> Path:
     """The folder of the store for these options, built if it is not there yet, and verified.
 
     A target has no partition, and its features are made as those of the `source`. `categorical`
-    says whether `y` holds classes or values. Image files of mixed sizes, or larger than `size`,
-    are stored at that size.
+    says whether `y` holds classes or values, and `labels` what else. Image files of mixed sizes,
+    or larger than `size`, are stored at that size. With `text`, the samples are tokenised.
     """
     left_out = partition.leave_out if partition else None
     by_client = partition is not None and partition.scheme in ("given", "domains")
-    reading = Reading(data, place, categorical, size, left_out, by_client, standardise, source)
+    labels = labels or Labels()
+    corpus = Corpus(text, source.tokeniser if source else None) if text else None
+    reading = Reading(
+        data, place, categorical, size, left_out, by_client, standardise, source, labels, corpus
+    )
+    if isinstance(data.label, list) and labels.kind != "sets":
+        raise InputError(
+            f'{place}.label: a list is for task.name = "multi-label"; set that, or name one column'
+        )
     reader = find_reader(reading)
     inputs, options = Snapshot(reader.files), data.model_dump(exclude=_PATHS, exclude_defaults=True)
     if isinstance(data.client_rows, str):
@@ -59,6 +71,7 @@ def prepare(
         "partition": partition.in_effect() if partition else None,
         "categorical": categorical,
     } | ({"standardise": standardise} if standardise else {})
+    recipe |= labels.identity() | ({"text": text.identity()} if text else {})
     follows = source and source.model_dump(exclude={"clients"})
     first, second = (
         home() / "stores" / value_digest(value)[:24]
@@ -97,7 +110,8 @@ def _find(first: Path, second: Path, reader: Reader, reading: Reading) -> Path |
         return first if source is None or _needs_no_change(manifest, source, reading) else None
     # Version 0.1.0 built it. Unless that leaves no doubt, the input is read once more.
     fractions = any(isinstance(label, float) for label in manifest["classes"] or ())
-    if not (fractions or set(reading.unused()) - _PATHS or reader.revised()):
+    turned = reading.options.rotations and any(map(_has_pixels, manifest["shapes"].items()))
+    if not (fractions or turned or set(reading.unused()) - _PATHS or reader.revised()):
         return first
     if os.access(first, os.W_OK) and os.access(first.parent, os.W_OK):
         return None
@@ -106,6 +120,10 @@ def _find(first: Path, second: Path, reader: Reader, reading: Reading) -> Path |
         "it cannot be checked, as it is read-only"
     )
     return first
+
+
+def _has_pixels(array: tuple[str, list[int]]) -> bool:
+    return array[0] != "x" and len(array[1]) > 1
 
 
 def _needs_no_change(target: Mapping[str, Any], source: Features, reading: Reading) -> bool:

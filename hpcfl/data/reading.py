@@ -14,12 +14,27 @@ from hpcfl.options import suggest
 
 if TYPE_CHECKING:
     from hpcfl.data.features import Features
+    from hpcfl.data.text.corpus import Corpus
 
 _ALWAYS_USED = {"dataset", "images", "shape", "domain", "rotations", "long_tail", "label_noise"}
 _ALWAYS_USED |= {"test", "validation", "client_rows"}
 """These apply to data of any form, or are refused where they are applied."""
 _ONLY_WARNED_OF = {"root", "layout", "label", "client", "ignore", "decimal", "drop_unseen"}
 """Version 0.1.0 accepted these with any data, so configs that set them in vain still run."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a task that is not categorical needs as `y`."""
+
+    kind: Literal["as given", "none", "sets", "masks"] = "as given"
+    ignore: tuple[int, ...] = ()
+    """Values of masks that are no class."""
+
+    def identity(self) -> dict[str, Any]:
+        """For a store's name."""
+        kind = {"labels": self.kind} if self.kind != "as given" else {}
+        return kind | ({"ignored": sorted(self.ignore)} if self.ignore else {})
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,9 @@ class Reading:
     standardise: bool | Literal["client"] = False
     source: Features | None = None
     """For a target: how the source's features were made. Its own are made in the same way."""
+    labels: Labels = field(default_factory=Labels)
+    corpus: Corpus | None = None
+    """Where the texts go, if the samples are text."""
     several: bool = False
     """Whether the data is in several files, which need not all have a column that is ignored."""
 
@@ -79,6 +97,17 @@ class Reading:
                 raise InputError(
                     f"{self.place}.{name}: has no effect on {self.options.dataset}; remove it"
                 )
+
+    @property
+    def labelled(self) -> bool:
+        return self.labels.kind != "none"
+
+    @property
+    def text(self) -> str | None:
+        """The name of the column or array of text."""
+        if (given := self.options.text) is not None:
+            return str(given)
+        return self.source.tokeniser.column if self.source and self.source.tokeniser else None
 
     @property
     def missing(self) -> str:

@@ -42,6 +42,8 @@ class Samples:
             )
         imputes = any(column.gaps for column in columns) and reading.missing == "impute"
         self.images = False
+        if reading.corpus:
+            return
         if not (imputes or any(column.categorical for column in columns)):
             self.images, self._convert = plan_samples(dataset, reading)
         elif options.shape or options.images is True:
@@ -65,6 +67,9 @@ class Samples:
                 features.missing, features.missing_values = reading.missing, reading.missing_values
             features.label = dataset.label
             self._encode = encoder(features.columns, dataset.columns)
+        elif dataset.textual and dataset.form and not reading.source:
+            features.missing, features.missing_values = reading.missing, reading.missing_values
+            features.label = dataset.label
         if reading.standardise:
             self._learn_scale(train)
 
@@ -77,6 +82,12 @@ class Samples:
         mean, std = (each[own].reshape(len(own), *[1] * (x.ndim - 2), -1) for each in self._scale)
         scaled = ((last - mean) / std).astype(np.result_type(x, np.float32), copy=False)
         return scaled if self.features.channels_last else np.moveaxis(scaled, -1, 1)
+
+    @property
+    def sides(self) -> tuple[int, ...] | None:
+        """Of the images, as they are stored."""
+        x = next(iter(self._dataset.splits.values()))["x"]
+        return self._convert(x[:1]).shape[2:] if self.images else None
 
     @property
     def verbatim(self) -> bool:

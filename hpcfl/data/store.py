@@ -1,6 +1,7 @@
 """A store: a folder of HDF5 shards with a manifest, read-only once it is built."""
 
 import json
+import math
 import mmap
 import os
 from collections.abc import Callable, Mapping
@@ -93,6 +94,19 @@ class Store:
         """Of the first clients, where the data names them."""
         self.vocabulary: int | None = manifest.get("vocabulary")
         self.padding: int | None = manifest.get("padding")
+        self.labels: str = manifest.get("labels", "as given")
+        """As `Task.labels`."""
+
+    def count_tokens(self) -> int:
+        """The size of the vocabulary. Where the manifest has none, all of `x` is read for it."""
+        if self.vocabulary:
+            return self.vocabulary
+        highest, width = 0, 8 * math.prod(self.shapes["x"])
+        for split in self.splits.values():
+            for span in spans(len(split), width):
+                highest = max(highest, int(split.take("x", np.arange(span.start, span.stop)).max()))
+                split.release()
+        return highest + 1
 
     @property
     def class_count(self) -> int:

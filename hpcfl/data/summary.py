@@ -1,11 +1,13 @@
 """What a store holds, in words and as a picture."""
 
 import itertools
+import math
 from pathlib import Path
 
 import numpy as np
 
-from hpcfl.data.dataset import some
+from hpcfl.data.dataset import IGNORED, LENGTH, some
+from hpcfl.data.spool import spans
 from hpcfl.data.store import Store
 
 _CLIENTS_LISTED, _CLIENTS_DRAWN, _CLASSES_DRAWN, _SAMPLES_DRAWN = 10, 100, 12, 8
@@ -14,11 +16,17 @@ _COLUMNS_LISTED = 50
 
 
 def _cells(store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(client, class, samples) for every pair that has any: a full table could be huge."""
+    """(client, class, samples or pixels) for each pair that has any: a full table is huge."""
     train, classes = store.splits["train"], len(store.classes or ())
     owners = np.repeat(np.arange(len(train.sizes)), train.sizes)
-    labels = train.take("y", np.arange(len(train)))
-    pairs, counts = np.unique(owners * classes + labels, return_counts=True)
+    found = []
+    for span in spans(len(train), 32 * math.prod(store.shapes["y"])):
+        y = train.take("y", np.arange(span.start, span.stop)).reshape(span.stop - span.start, -1)
+        rows, places = np.nonzero(y if store.labels == "sets" else y != IGNORED)
+        labels = places if store.labels == "sets" else y[rows, places]
+        found.append(np.unique(owners[span][rows] * classes + labels, return_counts=True))
+    pairs, same = np.unique(np.concatenate([pair for pair, _ in found]), return_inverse=True)
+    counts = np.bincount(same, np.concatenate([count for _, count in found])).astype(np.int64)
     return pairs // classes, pairs % classes, counts
 
 
@@ -34,6 +42,11 @@ def describe(place: str, store: Store) -> str:
         "each": f"{'an image' if store.images else 'a row'} of {shape}",
         "arrays": ", ".join(train.names),
     }
+    if store.features and (tokeniser := store.features.tokeniser):
+        lengths = train.take(LENGTH, np.arange(len(train)))
+        lines["each"] = f"a text of up to {tokeniser.width:,} tokens"
+        lines["tokens"] = tokeniser.description
+        lines["lengths"] = f"{_spread(lengths)}; {lengths.sum():,} tokens for training"
     if store.domains:
         lines["domains"] = some(store.domains)
     if place == "source":
@@ -41,14 +54,14 @@ def describe(place: str, store: Store) -> str:
         lines["client sizes"] = _spread(sizes)
     if store.classes:
         clients, classes, counts = _cells(store)
-        totals = np.bincount(classes, counts).astype(np.int64)
+        totals = np.bincount(classes, counts, len(store.classes)).astype(np.int64)
         lines["classes"] = f"{len(store.classes):,}: {some(store.classes, 12)}"
-        lines["class sizes"] = _spread(totals)
-    if store.classes and place == "source":
-        overlap = np.bincount(
-            clients, np.minimum(counts / sizes[clients], totals[classes] / len(train))
-        )
-        lines["classes a client"] = _spread(np.bincount(clients))
+        lines["class sizes"] = _spread(totals) + " pixels" * (store.labels == "masks")
+    if store.classes and place == "source" and len(counts):
+        labels = np.bincount(clients, counts)
+        shares = np.minimum(counts / labels[clients], totals[classes] / totals.sum())
+        overlap = np.bincount(clients, shares)[labels > 0]
+        lines["classes a client"] = _spread(np.bincount(clients, minlength=len(sizes)))
         lines["label skew"] = f"{abs(1 - overlap.mean()):.3f} (0: every client has the overall mix)"
         for client in range(min(len(sizes), _CLIENTS_LISTED)):
             own = np.flatnonzero(clients == client)
@@ -89,9 +102,9 @@ def draw(stores: dict[str, Store], path: Path) -> bool:
         every, shown = len(source.splits["train"].sizes), clients < _CLIENTS_DRAWN
         table = np.full((len(source.classes), min(every, _CLIENTS_DRAWN)), np.nan)
         table[classes[shown], clients[shown]] = counts[shown]
-        panel = axes.pop(0)
+        panel, unit = axes.pop(0), "pixels" if source.labels == "masks" else "samples"
         cells = panel.imshow(table, aspect="auto", interpolation="nearest", vmin=0)
-        figure.colorbar(cells, label="training samples (white: none)")
+        figure.colorbar(cells, label=f"training {unit} (white: none)")
         first = f" (the first {_CLIENTS_DRAWN} of {every:,})" * (every > _CLIENTS_DRAWN)
         panel.set(title="Classes by client", xlabel=f"client{first}", ylabel="class")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -102,7 +115,7 @@ def draw(stores: dict[str, Store], path: Path) -> bool:
     for panel, (place, store) in zip(axes, pictured.items(), strict=True):
         sheet, step = _contact_sheet(store)
         panel.imshow(sheet, interpolation="nearest")
-        names = [_printable(name)[:20] for name in (store.classes or [])[:_CLASSES_DRAWN]]
+        names = [_printable(name)[:20] for name in _row_classes(store)[:_CLASSES_DRAWN]]
         panel.set_yticks((np.arange(len(names)) + 0.5) * step, names, parse_math=False)
         panel.set_xticks([])
         panel.set_title(f"Samples of {place}", parse_math=False)
@@ -110,11 +123,16 @@ def draw(stores: dict[str, Store], path: Path) -> bool:
     return True
 
 
+def _row_classes(store: Store) -> list[object]:
+    """None unless each image has one class."""
+    return (store.classes or []) if store.labels == "as given" else []
+
+
 def _contact_sheet(store: Store) -> tuple[np.ndarray, int]:
     """A row for each class, as [height, width, 3] in 0-1, and the height of a row."""
     train, (_, height, width) = store.splits["train"], store.shapes["x"]
     rows = np.arange(len(train))
-    labels = train.take("y", rows) if store.classes else rows % _SAMPLES_DRAWN
+    labels = train.take("y", rows) if _row_classes(store) else rows % _SAMPLES_DRAWN
     lines = min(_CLASSES_DRAWN, int(labels.max()) + 1)
     sheet = np.ones((lines, height + 1, _SAMPLES_DRAWN, width + 1, 3), np.float32)
     for line in range(lines):

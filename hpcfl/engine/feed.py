@@ -58,10 +58,14 @@ class Feed:
         if self._inputs.ragged and self._inputs.trims:
             arrays["x"] = arrays["x"][:, : self.split.take(LENGTH, rows).max()].contiguous()
         dtype, on_device = self.hardware.dtype, None if draws is None else self.put(draws)
-        x = self._inputs(arrays.pop("x"), dtype, on_device, self.hardware.native)
-        return {"x": x} | {
-            k: v.to(dtype) if v.is_floating_point() else v for k, v in arrays.items()
-        }
+        stored = arrays.pop("x")
+        samples = {"x": self._inputs(stored, dtype, on_device, self.hardware.native)}
+        for name, values in arrays.items():
+            values = self._inputs.follow(name, values, stored.shape[2:], on_device)
+            if values.dtype != torch.bool:  # Masks and sets of labels are stored narrow.
+                values = values.to(dtype if values.is_floating_point() else torch.int64)
+            samples[name] = values
+        return samples
 
     def training(
         self, clients: np.ndarray, steps: np.ndarray, options: ClientOptions, seed: int, round: int

@@ -90,9 +90,8 @@ def prepare(runs: Sequence[SweepRun], ledger: Ledger, states: Mapping[str, str])
     rehearsed = set()
     for run in runs:
         settings, begun = run.assembly.config.settings(), Run(run.request.out)
-        data = _digest(
-            [data_tables(settings), settings["partition"], settings["task"], settings["input"]]
-        )
+        tables = [settings[name] for name in ("partition", "task", "input")]
+        data = _digest([data_tables(settings), *tables, settings["model"]["name"]])
         # Runs that differ only in their seeds and in the size of a real number are of one kind.
         config = run.entry.config.items()
         kind = _digest(

@@ -18,6 +18,8 @@ NEW = {
     "categorical": "z",
     "missing": "drop",
     "missing_values": -9,
+    "text": "z",
+    "label_separator": ";",
 }
 USES = {"table": {"decimal", "header", "separator", "missing", "missing_values"}}
 """With these values. A name that the data lacks may also be refused."""

@@ -21,6 +21,7 @@ from hpcfl.data.readers.pile import Pile
 from hpcfl.data.readers.tree import File, Tree, guard, open_archive, require_room
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows, Spool, blocks, row_bytes, spans
+from hpcfl.data.text.strings import with_texts
 from hpcfl.data.words import key
 from hpcfl.errors import InputError
 from hpcfl.options import suggest
@@ -33,15 +34,19 @@ def assign_roles(names: Collection[str], reading: Reading, origin: object) -> di
     if ignored and ignored <= set(map(key, names)):
         reading.use("ignore")
     named = {"y": ("label", reading.options.label), "client": ("client", reading.options.client)}
+    if reading.corpus:
+        named["x"] = ("text", reading.options.text)
     for role in ("y", "client", "domain", "x"):
         option, given = named.get(role, ("", None))
         usual = [key(given)] if given not in (None, "") else [role, *ROLES[role]]
+        if role == "x" and given is None and reading.text:
+            usual.insert(0, key(reading.text))
         if found := [name for word in usual for name in rest if key(name) == word]:
             roles[role] = found[0]
             rest.remove(found[0])
             if option:
                 reading.use(option)
-        elif given not in (None, "") and role == "y":
+        elif given not in (None, "") and role in ("x", "y"):
             raise InputError(
                 f"{reading.place}.{option}: {origin} has no {given}; {suggest(str(given), rest)}"
             )
@@ -61,7 +66,7 @@ def gather(origin: str, loaders: Mapping[str, Callable[[], Rows]], reading: Read
     splits: dict[str, Arrays] = {}
     for split, names in (found or {UNSPLIT: {}}).items():
         roles = assign_roles(names, reading, origin)
-        for role in sorted({"x", "y"} - roles.keys()):
+        for role in sorted(_needed(reading) - roles.keys()):
             wanted = role if split == UNSPLIT else f"{role}_{split}"
             raise InputError(
                 f"{origin} has no {wanted}, only {some(list(loaders)) or 'nothing'}; save it under "
@@ -72,7 +77,11 @@ def gather(origin: str, loaders: Mapping[str, Callable[[], Rows]], reading: Read
             if arrays[name].shape[:1] != arrays["x"].shape[:1]:
                 reading.notes.append(f"{name} does not have a row for each sample, and is left out")
                 del arrays[name]
-    return Dataset(origin, splits)
+    return with_texts(Dataset(origin, splits), reading)
+
+
+def _needed(reading: Reading) -> set[str]:
+    return {"x", "y"} if reading.labelled else {"x"}
 
 
 def read_npz(file: File, reading: Reading) -> Dataset:
@@ -184,7 +193,7 @@ def read_mat(file: File, reading: Reading) -> Dataset:
     # MATLAB has no flat arrays, and its users put the samples on the last axis as often as not.
     dataset = gather(str(file), loaders, reading)
     for arrays in dataset.splits.values():
-        x, y = arrays["x"].shape, arrays["y"].shape
+        x, y = arrays["x"].shape, arrays.get("y", arrays["x"]).shape
         count = max(y) if 1 in y[:2] and len(y) == 2 else y[0] if y[0] in (x[0], x[-1]) else y[-1]
         for name, array in arrays.items():
             shape = array.shape
@@ -232,19 +241,21 @@ def _copy(array: h5py.Dataset) -> Rows:
 
 def _read_clients(examples: h5py.Group, file: File, packed: int, reading: Reading) -> Dataset:
     """TensorFlow Federated's layout: `examples/CLIENT/ARRAY`."""
-    pile, clients, sizes = Pile(), list(examples), []
+    pile, clients, sizes, textual = Pile(), list(examples), [], False
     for client in clients:
         place, found = f"{file}: client {client}", _data_sets(examples[client], file, packed)
         roles = assign_roles(found, reading, place)
-        if found and not {"x", "y"} <= roles.keys():
+        if found and not _needed(reading) <= roles.keys():
             raise InputError(
                 f"{place} has {some(list(found))}; it needs pixels, image or x, and label or y"
             )
         arrays = {role: without_objects(found[name][()], place) for role, name in roles.items()}
-        sizes.append(pile.add(arrays, place))
+        own = with_texts(Dataset(place, {UNSPLIT: {**arrays}}), reading) if found else None
+        textual |= bool(own and own.textual)
+        sizes.append(pile.add(own.splits[UNSPLIT] if own else {}, place))
         require_room(file, packed, sum(len(a) * row_bytes(a) for a in pile.spools.values()))
     dataset = pile.by_client(str(file), clients, sizes)
-    x = dataset.splits[UNSPLIT]["x"]
+    x, dataset.textual = dataset.splits[UNSPLIT]["x"], textual
     if len(x.shape) == 3 and "pixels" in examples[clients[np.argmax(sizes)]]:
         dataset.images = True
     return dataset

@@ -11,6 +11,7 @@ from hpcfl.data.dataset import UNSPLIT, Arrays
 from hpcfl.data.readers.conventions import UCI, suffix_of
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Rows, blocks
+from hpcfl.data.text.corpus import Corpus
 from hpcfl.data.words import Words, as_category, plain
 from hpcfl.errors import InputError
 from hpcfl.keys import generator
@@ -35,8 +36,9 @@ class Copies:
         self._features: list[_Content] = []
         self._samples: list[_Content] = []
 
-    def add(self, file: str, split: str, arrays: Arrays) -> None:
-        x, y = _hashes(arrays["x"]), _hashes(arrays["y"]) >> np.uint64(1)
+    def add(self, file: str, split: str, arrays: Arrays, texts: Corpus | None) -> None:
+        x = texts.checksums(arrays["x"][:]) * _FACTORS[1] if texts else _hashes(arrays["x"])
+        y = _hashes(arrays["y"]) >> np.uint64(1) if "y" in arrays else np.uint64(0)
         for contents, hashes in ((self._features, x), (self._samples, x ^ y)):
             if len(distinct := np.unique(hashes)) >= _FEWEST_ROWS:
                 trains, checksum = split in (UNSPLIT, "train"), int(hashes.sum())

@@ -34,12 +34,14 @@ def join(origin: str, pieces: Iterable[Piece], reading: Reading) -> Dataset:
     copies = Copies()
     for piece in pieces:
         dataset = piece.dataset
-        dataset.check()
+        dataset.check(reading.labelled)
         if joined is None:
             blank = [Column(c.name, c.declared, c.inherited) for c in dataset.columns]
             joined = replace(dataset, origin=origin, columns=blank, empty_clients=[])
             first = dataset.origin
         _require_same_columns(dataset, joined.columns, first, place)
+        if dataset.textual != joined.textual:
+            raise InputError(f"only one of {first} and {dataset.origin} has text; save them alike")
         for own, arrays in dataset.splits.items():
             split, count = piece.split if own == UNSPLIT else own, len(arrays["x"])
             arrays = {**arrays, SITE: Words.repeat(piece.site, count)}
@@ -47,7 +49,8 @@ def join(origin: str, pieces: Iterable[Piece], reading: Reading) -> Dataset:
                 arrays.setdefault("domain", Words.repeat(piece.domain, count))
             if dataset.columns:
                 arrays["x"] = _recoded(arrays["x"], dataset, joined.columns, place)
-            copies.add(dataset.origin, split, arrays)
+            texts = reading.corpus if dataset.textual else None
+            copies.add(dataset.origin, split, arrays, texts)
             piles.setdefault(split, Pile()).add(arrays, dataset.origin, finite=False)
             files.setdefault(split, []).append(dataset.origin)
         _merge(dataset, joined, place)
@@ -61,7 +64,7 @@ def join(origin: str, pieces: Iterable[Piece], reading: Reading) -> Dataset:
             f"{marks[',']} has decimal commas, so the points in {marks['?']} could mark decimals "
             f'or thousands; set {place}.decimal = "," for thousands, or write all files alike'
         )
-    for name in listed(reading.options.ignore) if joined.columns else ():
+    for name in listed(reading.options.ignore) if joined.columns or joined.form else ():
         if key(name) not in reading.met:
             hint = suggest(str(name), [column.name for column in joined.columns[:100]])
             raise InputError(f"{place}.ignore: no file of {origin} has a column {name}; {hint}")

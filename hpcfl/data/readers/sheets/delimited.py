@@ -19,6 +19,7 @@ from hpcfl.data.readers.sheets.sheet import Block, Sheet
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, guard
 from hpcfl.data.reading import Reading
+from hpcfl.data.words import key
 from hpcfl.errors import InputError
 
 CHUNK = 1 << 22
@@ -26,6 +27,7 @@ CHUNK = 1 << 22
 LONGEST_ROW = 1 << 24
 _SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
 _GROUPED = re.compile(r"[+\-\u2212]?[1-9]\d{0,2}(\s\d{3})+([.,]\d*)?")
+_NO_SEPARATOR = "\x1f"
 _END = "\x04"
 """A row of this follows each chunk. If it does not come back, the chunk ended inside quotes."""
 
@@ -35,15 +37,18 @@ def open_delimited(file: File, reading: Reading, labels: Collection[str]) -> Ite
     with guard(file, csv.Error), open_text(file) as text:
         head = list(itertools.islice(iter(lambda: _line(text, file), ""), LINES_SEARCHED))
         heads = _splittings(head, reading)
-        header = find_header(heads, file, reading, labels)
+        if _is_only_text(head, reading):
+            reading.use("header")
+            heads, header = {_NO_SEPARATOR: []}, Header(1, _NO_SEPARATOR, [str(reading.text)])
+        else:
+            header = find_header(heads, file, reading, labels)
         rows = heads[header.separator][header.above :] or [[]]
         # Where every row ends in separators, pyarrow is told to expect them.
         width = max(len(header.names), int(np.median([len(cells) for cells in rows])))
         blocks = functools.partial(_blocks, text, header, width, file, reading)
-        name = _SEPARATORS[header.separator]
-        yield replace(
-            header.sheet(file, blocks, "line", f"text, separated by {name}s"), separator=name
-        )
+        name = _SEPARATORS.get(header.separator)
+        form = f"text, separated by {name}s" if name else "text in one column"
+        yield replace(header.sheet(file, blocks, "line", form), separator=name or "auto")
 
 
 def _splittings(head: list[str], reading: Reading) -> dict[str, Lines]:
@@ -63,6 +68,13 @@ def _splittings(head: list[str], reading: Reading) -> dict[str, Lines]:
             if glued or (s == "\t" and headless and len(widths[s]) > 1):
                 del heads[s]
     return heads
+
+
+def _is_only_text(head: list[str], reading: Reading) -> bool:
+    """Whether the table has no other column. Its commas then separate nothing."""
+    if reading.labelled or reading.options.header is False or not head:
+        return False
+    return key(head[0].strip().strip('"')) == key(reading.text)
 
 
 def _are_numbers(cell: str) -> bool:
@@ -106,7 +118,9 @@ def _blocks(
             if len(chunk) > LONGEST_ROW:
                 break
             continue
-        if len(block) < (count := chunk.count("\n")):
+        # Prose has commas and line breaks in any number, and so is no sign of stray quotes.
+        prose = reading.corpus and header.separator == ","
+        if len(block) < (count := chunk.count("\n")) and not prose:
             _note_swallowed_rows(block, header.separator, reading)
         line, chunk = line + count, ""
         for column in block.columns[named:]:

@@ -25,14 +25,27 @@ class Roles:
     """What became of each column that is no feature, in words."""
     surplus: bool
     """Whether a target has columns that the source has not."""
+    text: int | None = None
+    sets: tuple[int, ...] = ()
+    """The places of the labels, in place of `y`, where a sample may have several."""
 
 
 def label_names(reading: Reading) -> set[str]:
     """A target's labels are first looked for under the source's name for them."""
+    if not reading.labelled:
+        return {key(_text_column(reading))}
     if reading.options.label is not None:
-        return {key(reading.options.label)}
+        return set(map(key, listed(reading.options.label)))
     of_source = reading.source and reading.source.label
     return {*ROLES["y"], *([key(of_source)] if of_source else [])}
+
+
+def _text_column(reading: Reading) -> str:
+    if reading.text is None:
+        raise InputError(
+            f"{reading.place}.text: the task is learned from text; name the table's column of it"
+        )
+    return reading.text
 
 
 def distinct_names(names: list[str], reading: Reading) -> list[str]:
@@ -71,8 +84,24 @@ def assign_roles(sheet: Sheet, reading: Reading, labelled: bool) -> Roles:
     others, tags = {names[every[name]]: f"left out by {place}.ignore" for name in ignored}, {}
     source = reading.source
     of_source = {key(feature.name) for feature in (source and source.columns) or ()}
+
+    def take(name: str, option: str, meaning: str) -> int:
+        if name not in free:
+            raise InputError(
+                f"{place}.{option}: {sheet.file} has no column {name} that is left for it; "
+                f"{suggest(name, list(free)[:100])}"
+            )
+        others[names[free[name]]] = meaning
+        return free.pop(name)
+
+    text, sets = None, tuple[int, ...]()
+    if reading.corpus:
+        reading.use("text")
+        text = take(key(_text_column(reading)), "text", "the text")
+    if labelled and isinstance(reading.options.label, list):
+        sets = tuple(take(name, "label", "a class") for name in named_by("label"))
     for role, option in {"y": "label", "client": "client", "domain": "", "split": ""}.items():
-        if role == "y" and not labelled:
+        if role == "y" and (sets or not labelled):
             continue
         given = named_by(option) if option else []
         usual, features_only = (
@@ -101,19 +130,25 @@ def assign_roles(sheet: Sheet, reading: Reading, labelled: bool) -> Roles:
         if not given and found[0] != (option or role):
             reading.note(f"the column {names[tags[role]]} is taken for {_MEANINGS[role]}")
     classes = tags.get("y") if reading.categorical else None
+    if reading.labels.kind == "sets" and "y" in tags:
+        sets = (tags.pop("y"),)
+    if text is not None and free:
+        rest = [names[slot] for slot in free.values()]
+        others, free = others | dict.fromkeys(rest, "left out: only the text is input"), {}
+        reading.note(f"left out, as only the text is input: {some(rest)}")
     if unfit := [name for name in declared if name not in free and every[name] != classes]:
         raise InputError(f"{place}.categorical: {unfit[0]} is not among the features; remove it")
     features = {slot: Column(names[slot], name in declared) for name, slot in free.items()}
     surplus = _match_source(features, sheet, reading)
     others |= dict.fromkeys(surplus, "left out: the source has no such feature")
-    if not features:
+    if not features and text is None:
         raise InputError(f"{sheet.file} has no column of features; add some")
-    for slot in range(1, max(*features, *tags.values(), 0)):
+    for slot in range(1, max([*features, *tags.values(), 0])):
         if not names[slot]:
             reading.note(f"column {slot + 1} has no name, and is left out")
     for name in sorted({key(c.name) for c in features.values()} & {"id", "index", "row"}):
         reading.note(f"the column {name} counts as a feature; {place}.ignore leaves it out")
-    return Roles(tags, features, others, bool(surplus))
+    return Roles(tags, features, others, bool(surplus), text, sets)
 
 
 def _match_source(features: dict[int, Column], sheet: Sheet, reading: Reading) -> list[str]:

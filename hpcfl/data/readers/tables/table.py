@@ -13,6 +13,8 @@ from hpcfl.data.readers.sheets import open_sheet
 from hpcfl.data.readers.sheets.sheet import Block, Sheet, as_words
 from hpcfl.data.readers.tables.cells import BLANKS, Cells, Gaps, with_decimal_mark
 from hpcfl.data.readers.tables.roles import Roles, assign_roles, distinct_names, label_names
+from hpcfl.data.readers.tables.sets import read_sets
+from hpcfl.data.readers.tables.texts import read_texts
 from hpcfl.data.readers.tables.totals import without_totals
 from hpcfl.data.readers.tree import File
 from hpcfl.data.reading import Reading
@@ -33,7 +35,7 @@ def column_names(file: File, reading: Reading, among: set[str] | None = None) ->
 
 def read_table(file: File, reading: Reading) -> Dataset:
     with open_sheet(file, reading, label_names(reading)) as sheet:
-        return read_sheet(sheet, reading, labelled=True)
+        return read_sheet(sheet, reading, reading.labelled)
 
 
 def read_sheet(sheet: Sheet, reading: Reading, labelled: bool) -> Dataset:
@@ -52,12 +54,18 @@ def _read(sheet: Sheet, roles: Roles, reading: Reading, mark: str | None) -> Dat
     cells, gaps = Cells(sheet, roles.features, reading, mark), Gaps(reading)
     columns, tags, piles = list(roles.features.values()), dict(roles.tags), dict[str, Pile]()
     outcome = columns.pop() if tags.get("y") in roles.features else None
-    for block in without_totals(sheet, tags.get("y"), reading):
+    for block in without_totals(sheet, tags.get("y", next(iter(roles.sets), None)), reading):
         values = cells.read(block)
         arrays: Arrays = {"x": values[:, : len(columns)]}
         usable = (
             np.ones(len(block), bool) if reading.missing != "drop" else ~np.isnan(values).any(1)
         )
+        if roles.text is not None:
+            arrays["x"], filled = read_texts(sheet, block, roles.text, reading)
+            usable &= filled
+        if roles.sets:
+            arrays["y"], filled = read_sets(sheet, block, list(roles.sets), reading)
+            usable &= filled
         for role, slot in tags.items():
             if role == "y" and outcome:
                 require_numbers(outcome)
@@ -79,7 +87,9 @@ def _read(sheet: Sheet, roles: Roles, reading: Reading, mark: str | None) -> Dat
         below = " below its header" * sheet.has_header
         raise InputError(f"{sheet.file} has no rows{below}; check that it is the right file")
     splits = {split: pile.arrays() for split, pile in sorted(piles.items())}
-    label = sheet.names[tags["y"]] if "y" in tags else None
+    names = [sheet.names[slot] for slot in ([tags["y"]] if "y" in tags else roles.sets)]
+    each_a_class = isinstance(reading.options.label, list)
+    label = names[0] if names and not each_a_class else None
     return Dataset(
         str(sheet.file),
         splits,
@@ -89,6 +99,8 @@ def _read(sheet: Sheet, roles: Roles, reading: Reading, mark: str | None) -> Dat
         decimal=cells.mark,
         form=sheet.form,
         altered=roles.surplus,
+        textual=roles.text is not None,
+        classes=names if each_a_class else [],
     )
 
 
