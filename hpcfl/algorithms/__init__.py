@@ -11,8 +11,10 @@ from hpcfl.algorithms.fediir import FedIIR
 from hpcfl.algorithms.fednova import FedNova
 from hpcfl.algorithms.fedper import FedPer
 from hpcfl.algorithms.fedprox import FedProx
+from hpcfl.algorithms.fedsa_lora import FedSALoRA
 from hpcfl.algorithms.fedsam import FedSAM
 from hpcfl.algorithms.fedsr import FedSR
+from hpcfl.algorithms.ffa_lora import FFALoRA
 from hpcfl.algorithms.scaffold import Scaffold
 
 ALGORITHMS = {
@@ -27,6 +29,8 @@ ALGORITHMS = {
     "fedper": FedPer,
     "fedbn": FedBN,
     "alone": Alone,
+    "ffa-lora": FFALoRA,
+    "fedsa-lora": FedSALoRA,
 }
 
 

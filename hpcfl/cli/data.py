@@ -28,6 +28,8 @@ def prepare(settings: Settings = None) -> None:
     assembly = _assemble(settings or [])
     for place, path in assembly.prepare_stores().items():
         print(f"{place}: {path}")
+    if hub := assembly.parts.model.hub:
+        print(f"model.name: {hub.folder}")
     if init := assembly.config.model.init:
         print(f"model.init: {fetch(init)}")
 

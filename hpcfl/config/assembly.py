@@ -1,6 +1,5 @@
 """Check settings and make the parts that they name. No data is read and no model is built."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from hpcfl.config.arguments import check_options, savable
 from hpcfl.config.imports import forget_edited, importing_from
 from hpcfl.config.kinds import KINDS, Kind
+from hpcfl.config.model import make_builder
 from hpcfl.config.module_search import Scope
 from hpcfl.config.older import KERNELS, predates_kernels, with_kernels
 from hpcfl.config.overrides import Settings, apply, leaves
@@ -136,7 +136,7 @@ def assemble(
         for place, table in kind.tables(settings):
             options = _choice_at(config, place).options
             with importing_from(scope), importing_from(scope_of(table, copies)):
-                part, defaults = _create(kind, table["name"], options, objects, copies, place)
+                part, defaults = _create(kind, table, options, objects, copies, place)
             table.update(defaults | options)
             made.append(part)
         setattr(parts, kind.name, tuple(made) if kind.many else next(iter(made), None))
@@ -160,17 +160,16 @@ def _choice_at(config: Config, place: str) -> Choice:
 
 def _create(
     kind: Kind,
-    name: str,
+    table: Mapping[str, Any],
     options: Mapping[str, Any],
     objects: Mapping[str, Any],
     copies: Mapping[str, Path],
     place: str,
 ) -> tuple[Any, dict[str, Any]]:
     """The part, and the values of all its options that a config can hold."""
-    maker = find(name, kind.built_in, objects, f"{place}.name", copies)
     if (base := kind.base) is None:
-        options = check_options(maker, options, place, skip=2)
-        return functools.partial(maker, **options), savable(options)
+        return make_builder(table, objects, copies)
+    maker = find(name := table["name"], kind.built_in, objects, f"{place}.name", copies)
     if not (isinstance(maker, type) and issubclass(maker, base)):
         raise InputError(f"{place}.name: {name} must be a subclass of hpcfl.{base.__name__}")
     options = check_options(maker, options, place)

@@ -19,7 +19,7 @@ class Kind:
     module: str
     """In `hpcfl`: the one that has the next two names."""
     base_name: str | None
-    """The base class. None for a function `build(input_shape, classes, **options)`."""
+    """The base class. None for the model, which `config/model.py` makes."""
     table_name: str | None
     """The dict of the built-in parts, by the names that a config uses."""
     many: bool = False

@@ -22,6 +22,7 @@ Origin = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _RECIPES = Path(__file__).parent.parent / "recipes"
 _MOST_BYTES = 1 << 20
+_WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".json")
 
 
 def split_origin(first: Origin = None, *overrides: str) -> tuple[Origin, tuple[str, ...]]:
@@ -124,6 +125,8 @@ def _is_same_part(old: Any, new: Any) -> bool:
     def spelling(name: Any) -> Any:
         if isinstance(name, str) and (file := file_of(name)):
             return os.path.realpath(file.expanduser()), name.rpartition(":")[2]
+        if isinstance(name, str) and name.startswith("hf:"):
+            return ("hf", os.path.realpath(Path(name[3:]).expanduser()))
         return name
 
     if isinstance(old, str) and hasattr(new, "__name__"):
@@ -192,7 +195,9 @@ def anchor(settings: Settings, folder: Path) -> Settings:
         if file := file_of(value):
             return f"{absolute(file)}:{value.rpartition(':')[2]}"
         if key == "model.init":
-            return absolute(value) if is_path(value) or value.endswith(".safetensors") else value
+            return absolute(value) if is_path(value) or value.endswith(_WEIGHT_FILES) else value
+        if key == "model.name" and value.startswith("hf:") and value[3:] and is_path(value[3:]):
+            return f"hf:{absolute(value[3:])}"
         table, _, name = key.rpartition(".")
         if name == "dataset" and is_data_table(table) and value not in NAMED_SETS:
             return absolute(value) if is_path(value) or Path(value).suffix else value

@@ -29,11 +29,16 @@ class TaskChoice(Choice):
 
 class ModelOptions(Choice):
     name: str = "mlp"
-    """`linear`, `mlp`, `lenet`, `cnn`, `cifar-cnn`, `resnet18` or `file.py:build`."""
+    """`linear`, `mlp`, `lenet`, `cnn`, `cifar-cnn`, `resnet18`, `hf:NAME` or `file.py:build`."""
     init: str | None = None
-    """Starting weights: a safetensors file, or a Hugging Face name."""
+    """Starting weights: a safetensors or `.pth` file, a run's folder, or a Hugging Face name."""
     head: str | None = None
     """The name of the Linear layer that is the head. By default, the last to run."""
+    # Any: a user's function with a parameter of either name gets the value, whatever it is.
+    lora: Any = None
+    """Train low-rank adapters on a frozen base: a table of `rank`, `alpha`, `targets`, `frozen`."""
+    save_frozen: Any = None
+    """`false` leaves the frozen parameters out of the run's folder, as `lora` does."""
 
 
 class EvaluateOptions(Options):

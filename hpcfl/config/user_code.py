@@ -64,7 +64,8 @@ def find(
     path = file_of(name)
     if path is None:
         others = f"{suggest(name, built_in)}, or " if built_in else ""
-        raise InputError(f"{place}: {name!r} is unknown; {others}give file.py:Name")
+        hub = " or, for a model on Hugging Face, hf:NAME" if place == "model.name" else ""
+        raise InputError(f"{place}: {name!r} is unknown; {others}give file.py:Name{hub}")
     module, attribute = (
         _load(copies.get(str(path), path), path.parent, place),
         name.rpartition(":")[2],

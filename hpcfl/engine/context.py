@@ -48,6 +48,8 @@ class Context:
     world: World
     allreduce: Allreduce
     clock: Clock
+    frozen: tuple[str, ...] = ()
+    """The parameters that the algorithm has frozen for the rounds."""
 
     @property
     def model_is_personal(self) -> bool:

@@ -18,9 +18,30 @@ from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
 from hpcfl.parts import Parts
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.checks import redefines
 from hpcfl.parts.transforms import Payload
 from hpcfl.parts.vector import Vector, copied
 from hpcfl.parts.views import Setup
+
+
+def freeze(parts: Parts, network: Network, options: ClientOptions, seed: int) -> tuple[str, ...]:
+    """Freeze the parameters that the algorithm names, and return those names."""
+    algorithm = parts.algorithm
+    if not redefines(algorithm, Algorithm, "frozen_parameters"):
+        return ()
+    setup = _describe(parts, network, options, *_model_of(network))
+    with seeded(key(seed, "algorithm")):
+        _check(algorithm, setup)
+        names = tuple(algorithm.frozen_parameters(setup))
+    if unknown := set(names) - setup.weights.keys():
+        raise InputError(
+            f"{type(algorithm).__name__}.frozen_parameters names {min(unknown)!r}, which is no "
+            "trainable parameter; take the names from setup.weights"
+        )
+    for name in names:
+        network.module.get_parameter(name).requires_grad_(False)
+    return names
 
 
 def initial_state(
@@ -34,18 +55,12 @@ def initial_state(
     clock: Clock,
 ) -> tuple[RunState, Traffic]:
     algorithm = parts.algorithm
-    trainable = {k: p for k, p in network.module.named_parameters() if p.requires_grad}
-    weights, buffers = (
-        _with_client_axis(trainable),
-        _with_client_axis(network.module.named_buffers()),
-    )
+    weights, buffers = _model_of(network)
     setup = _describe(parts, network, options, weights, buffers)
     parts.criterion.check(setup)
     with seeded(key(seed, "algorithm")):
-        try:
-            algorithm.check(setup)
-        except InputError as reason:
-            raise InputError(f"algorithm {type(algorithm).__name__}: {reason}") from None
+        if not redefines(algorithm, Algorithm, "frozen_parameters"):  # Else `freeze` has asked.
+            _check(algorithm, setup)
         extras = _with_client_axis(to_device(algorithm.extra_parameters(setup), hardware))
         if taken := extras.keys() & network.tensors().keys():
             raise InputError(f"algorithm: the model has a {taken.pop()} already; rename the extra")
@@ -83,6 +98,19 @@ def initial_state(
     states = ClientStates(kept, world, clock)
     state = RunState(weights, buffers, SimpleNamespace(**shared), states, last_logged)
     return state, Traffic(personal, upload, download)
+
+
+def _check(algorithm: Algorithm, setup: Setup) -> None:
+    try:
+        algorithm.check(setup)
+    except InputError as reason:
+        raise InputError(f"algorithm {type(algorithm).__name__}: {reason}") from None
+
+
+def _model_of(network: Network) -> tuple[Vector, Vector]:
+    """The trainable parameters, and the buffers."""
+    trainable = {k: p for k, p in network.module.named_parameters() if p.requires_grad}
+    return _with_client_axis(trainable), _with_client_axis(network.module.named_buffers())
 
 
 def _with_client_axis(tensors: Any) -> Vector:

@@ -1,15 +1,22 @@
 """A run's model, from the config and from what is known of the source."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from hpcfl.config.assembly import Assembly
 from hpcfl.data.inputs import Inputs
 from hpcfl.engine.hardware import Hardware
+from hpcfl.errors import InputError
 from hpcfl.experiment.progress import Display
+from hpcfl.models import lora
+from hpcfl.models.builder import Builder
 from hpcfl.models.network import Network
-from hpcfl.models.pretrained import initialise
+from hpcfl.runs.model import start_network
+from hpcfl.runs.weights import hash_of
 
 
 def build_network(
@@ -20,12 +27,56 @@ def build_network(
     display: Display,
 ) -> Network:
     """On the host, with its initial weights."""
-    config, outputs = assembly.config, facts["outputs"]
+    config, builder = assembly.config, assembly.parts.model
     inputs = Inputs.from_facts(config.input, facts)
-    network = Network(
-        assembly.parts.model, inputs, outputs, config.model.head, config.seed, hardware.dtype
+    network, notes = start_network(
+        builder, inputs, facts["outputs"], config.model.head, config.seed, hardware.dtype, init
     )
     network.suit(assembly.parts.task)
-    if init and (note := initialise(network, init)):
+    for note in notes:
         display.say(note)
+    if builder.hub:
+        network.warnings.extend(builder.hub.doubts(inputs))
+    if builder.lora:
+        lora.share_constant_buffers(network, builder.hub is not None)
+        if not any(p.requires_grad for p in network.module.parameters()):
+            raise InputError(
+                "model.lora.frozen: this model's head is part of its base, so nothing would "
+                "train; remove it, and set rounds = 0 to score the base"
+            )
     return network
+
+
+@dataclass(frozen=True)
+class Base:
+    """The frozen part of a model, in a run that does not save it."""
+
+    names: frozenset[str]
+    origin: Mapping[str, Any]
+    """What the run records in its place."""
+    adapter_config: Mapping[str, Any] | None
+
+    def without(self, state: Mapping[str, Tensor], but: str | None = None) -> dict[str, Tensor]:
+        """The rest of a module's state, and all of the layer `but`."""
+        return {k: v for k, v in state.items() if k not in self.names or k.startswith(f"{but}.")}
+
+
+def base_of(network: Network, builder: Builder) -> Base | None:
+    """Ask before an algorithm freezes anything."""
+    if builder.saves_frozen:
+        return None
+    frozen = {
+        name: parameter.detach()
+        for name, parameter in network.module.named_parameters(remove_duplicate=False)
+        if not parameter.requires_grad and not (builder.lora and lora.is_adapter(name))
+    }
+    if not builder.hub:
+        state = network.module.state_dict()
+        origin = {"hash": hash_of({name: state[name] for name in frozen if name in state})}
+    else:
+        origin = builder.hub.origin()
+    config = None
+    if builder.lora:
+        place = {"base_model_name_or_path": origin.get("name"), "revision": origin.get("revision")}
+        config = lora.adapter_config(network.module) | place
+    return Base(frozenset(frozen), origin, config)

@@ -3,7 +3,7 @@
 import importlib.metadata
 import platform
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,16 +25,18 @@ from hpcfl.experiment.kernels import refuse_conflict, settle_kernels, settled_by
 from hpcfl.experiment.progress import Display
 from hpcfl.experiment.setup import Prepared, set_up
 from hpcfl.experiment.stores import Stores, gather_stores
-from hpcfl.files import file_digest
+from hpcfl.models.builder import Builder
 from hpcfl.models.pretrained import fetch
 from hpcfl.mpi.faults import guard
 from hpcfl.mpi.startup import connect
 from hpcfl.mpi.world import World
+from hpcfl.parts import Parts
 from hpcfl.parts.tasks import Task
 from hpcfl.runs import code
 from hpcfl.runs.folder import RunFolder
 from hpcfl.runs.handover import handover
 from hpcfl.runs.metrics import unit_of
+from hpcfl.runs.model import init_digest, require_same_base
 from hpcfl.runs.result import Result, Score
 from hpcfl.runs.run import Run, open_run, result_of
 from hpcfl.signals import StopSignals
@@ -70,11 +72,21 @@ def rehearse(assembly: Assembly, stores: Mapping[str, Path]) -> None:
     # The nodes that do the run may have the native kernels although this one has not.
     engine = config.engine.model_copy(update={"device": "cpu", "threads": 1, "kernels": "torch"})
     init = fetch(config.model.init) if config.model.init else None
+    assembly = _with_model(assembly, assembly.parts.model.at(None))
     with occupy(engine, world) as hardware, importing_from(assembly.scope):
         try:
             set_up(assembly, stores, init, None, hardware, world, Clock(), Display(False))
         except Exception as cause:
             raise explain(cause) from cause
+
+
+def _require_base(runs: Iterable[Run], found: str) -> None:
+    for run in runs:
+        require_same_base(run, found)
+
+
+def _with_model(assembly: Assembly, builder: Builder) -> Assembly:
+    return replace(assembly, parts=Parts(**{**vars(assembly.parts), "model": builder}))
 
 
 class Experiment:
@@ -91,6 +103,8 @@ class Experiment:
         parent = open_run(request.pretrained) if request.pretrained else None
         earlier = settled_by_parent(parent.config, saved) if parent else saved
         assembly = assemble(request.settings, request.objects, earlier, self._copies)
+        forerunners = [run for run in (parent, folder.run if saved else None) if run]
+        assembly = self._with_hub_files(assembly, forerunners)
         stores, init, record = world.first(lambda: self._admit(assembly, parent, bool(saved)))
         if self._is_over(saved, before, assembly.config.rounds):
             return
@@ -105,6 +119,9 @@ class Experiment:
             )
             for line in (*kernels.lines, *(f"warning: {text}" for text in kernels.warnings)):
                 self._display.say(line)
+            if base := prepared.base:
+                record["base"] = base.origin
+                world.first(lambda: _require_base(forerunners, base.origin["hash"]))
             world.wait()  # Nothing is written until every rank has accepted its input.
             folder.share_claim(world.first(lambda: folder.claim(saved, before)))
             with signals.deferred():
@@ -127,6 +144,16 @@ class Experiment:
             trace = "".join(traceback.format_exception(cause))
             self.folder.write_failure(result, trace if error.status == "failed" else None)
 
+    def _with_hub_files(self, assembly: Assembly, forerunners: Sequence[Run]) -> Assembly:
+        """One rank downloads. A run that goes on from another keeps that one's revision."""
+        builder = assembly.parts.model
+        if (hub := builder.hub) is None:
+            return assembly
+        same = (run for run in forerunners if run.config["model"]["name"] == hub.name)
+        commit = next((run.record["base"]["revision"] for run in same), None)
+        found = self._world.first(lambda: builder.at(commit).build)
+        return _with_model(assembly, replace(builder, build=found))
+
     def _admit(
         self, assembly: Assembly, parent: Run | None, resumes: bool
     ) -> tuple[Stores, Path | None, dict[str, Any]]:
@@ -142,11 +169,17 @@ class Experiment:
                 code.require_same(earlier, hashes)
         for text in config.idle_options():
             self._display.say(f"warning: {text}")
+        known: dict[str, Any] = {}
+        if hub := assembly.parts.model.hub:
+            known["base"] = hub.origin()
+            _require_base(filter(None, (parent, run if resumes else None)), known["base"]["hash"])
+            if commit := known["base"]["revision"]:
+                self._display.say(f"{config.model.name} is at the commit {commit}")
         stores = gather_stores(assembly, parent, run if resumes else None)
         init = fetch(config.model.init) if config.model.init else None
         data = {place: path.name for place, path in stores.paths.items()}
         if init:
-            data["model.init"] = file_digest(init)
+            data["model.init"] = init_digest(init)
         if parent:
             require_same_data(parent, {k: v for k, v in data.items() if k == "model.init"})
             before, now = data_tables(parent.config), data_tables(config.settings())
@@ -157,7 +190,7 @@ class Experiment:
         if resumes:
             kept = {place: name for place, name in data.items() if place not in stores.corrected}
             require_same_data(run, kept, stores.paths)
-        known = {"features": bool(stores.features)} if stores.current else {}
+        known |= {"features": bool(stores.features)} if stores.current else {}
         return stores, init, {"code": hashes, "data": data, **known}
 
     def _is_over(self, saved: dict[str, Any], result: Result, rounds: int) -> bool:
@@ -184,7 +217,11 @@ class Experiment:
             prepared.network.load(parent.weights())
             result.inherit(pretrained.result, parent.path)
             world.first(lambda: folder.copy_metrics(parent, result.rounds or 0))
-        world.first(lambda: folder.write_weights(prepared.network.module.state_dict()))
+        state = prepared.network.module.state_dict()
+        if base := prepared.base:
+            world.first(lambda: folder.write_trained(base.without(state), base.adapter_config))
+        else:
+            world.first(lambda: folder.write_weights(state))
 
     def _finetune(self, prepared: Prepared, result: Result) -> None:
         """From the pretrained weights, and then for the floor from the initial ones."""
@@ -198,7 +235,10 @@ class Experiment:
                     for name, value in finetuned.scores.items():
                         result.scores[Score(subject, name, target.name)] = value
                     if subject == "target" and self._world.rank == 0:
-                        self.folder.write_weights(finetuned.weights, number)
+                        weights = finetuned.weights
+                        if prepared.base:
+                            weights = prepared.base.without(weights, prepared.network.head_name)
+                        self.folder.write_weights(weights, number)
 
     def _blank_result(self, task: Task, hardware: Hardware) -> Result:
         versions = {name: importlib.metadata.version(name) for name in ("hpcfl", "torch", "numpy")}

@@ -75,7 +75,10 @@ class Pretraining:
             self._resume(folder)
             self._train(folder, signals, targets)
             best = self._early.round if self._early.model else None
-            return self._hand_over(), self._state.round, best
+            scores = self._hand_over()
+        for name in self._context.frozen:  # Fine-tuning is the same after every algorithm.
+            self._context.network.module.get_parameter(name).requires_grad_(True)
+        return scores, self._state.round, best
 
     def _train(self, folder: RunFolder, signals: StopSignals, targets: Sequence[Target]) -> None:
         config, state, task = self._config, self._state, self._context.parts.task

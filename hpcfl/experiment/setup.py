@@ -19,13 +19,13 @@ from hpcfl.engine.context import Context
 from hpcfl.engine.exchange.allreduce import Allreduce
 from hpcfl.engine.feed import Feed, batch_sizes
 from hpcfl.engine.hardware import Hardware, choose_stack_size
-from hpcfl.engine.initial import initial_state
+from hpcfl.engine.initial import freeze, initial_state
 from hpcfl.engine.predictions import count_predictions
 from hpcfl.engine.state import RunState
 from hpcfl.engine.steps import choose_strategy
 from hpcfl.errors import InputError
 from hpcfl.experiment.finetuning import Target
-from hpcfl.experiment.model import build_network
+from hpcfl.experiment.model import Base, base_of, build_network
 from hpcfl.experiment.pretraining import Pretraining
 from hpcfl.experiment.progress import Display
 from hpcfl.memory import LARGE_MODEL, unmap_large_blocks
@@ -47,6 +47,8 @@ class Prepared:
     """With nothing left at `auto`."""
     facts: dict[str, Any]
     network: Network
+    base: Base | None
+    """None if the run saves the whole model."""
     initial_weights: Mapping[str, Tensor]
     pretraining: Pretraining | None
     """None for a run that only fine-tunes."""
@@ -73,7 +75,7 @@ def set_up(
     network = build_network(assembly, facts["model"], init, hardware, display)
     if sum(p.nbytes for p in network.module.parameters()) >= LARGE_MODEL:
         unmap_large_blocks()
-    initial_weights = snapshot(network)
+    base, initial_weights = base_of(network, assembly.parts.model), snapshot(network)
     if source:
         context, state = build_engine(assembly, network, source, hardware, world, clock)
         _announce(config, context, display)
@@ -87,7 +89,7 @@ def set_up(
         for place, path in stores.items()
         if place != "source"
     ]
-    return Prepared(config, facts, network, initial_weights, pretraining, targets)
+    return Prepared(config, facts, network, base, initial_weights, pretraining, targets)
 
 
 def build_engine(
@@ -100,6 +102,7 @@ def build_engine(
 ) -> tuple[Context, RunState]:
     """Moves the network to its device."""
     config, parts, train = assembly.config, assembly.parts, source.splits["train"]
+    frozen = freeze(parts, network, config.client, config.seed)
     if not any(p.requires_grad for p in network.module.parameters()):
         raise InputError("model.name: the model has no parameter that trains; unfreeze some")
     clients, runner = len(train.sizes), make_runner(network, hardware.native)
@@ -129,6 +132,7 @@ def build_engine(
         world=world,
         allreduce=Allreduce(world, hardware, clock),
         clock=clock,
+        frozen=frozen,
     )
     return context, state
 

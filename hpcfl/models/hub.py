@@ -1,16 +1,122 @@
-"""Models that are named `hf:NAME`: on Hugging Face, or in a folder that it would have."""
+"""Find the files of a model named `hf:NAME`: in a folder, in Hugging Face's cache, or online."""
 
+import contextlib
+import importlib.util
+import json
+import re
 from pathlib import Path
 
+from hpcfl.data.digests import Snapshot
+from hpcfl.errors import InputError
+
 PREFIX = "hf:"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARDS = "model-*.safetensors"
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?")
+_DOWNLOADED = ["*.json", "*.txt", "*.model", WEIGHTS, SHARDS]
+_PREPROCESSING = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
 
 
-def folder_of(name: str) -> Path:
-    """The local files of `hf:NAME`: its config, weights and tokeniser."""
+def require_extra(place: str, *packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise InputError(
+                f"{place}: needs the package {package}; install hpcfl with its transformers "
+                "extra, as in pip install '.[transformers]'"
+            )
+
+
+def folder_of(name: str, commit: str | None = None) -> Path:
+    """The local files of `hf:NAME`: its config, weights and tokeniser. The cache is asked first.
+
+    `commit` takes the place of the revision in `hf:NAME@REVISION`.
+    """
+    require_extra("model.name", "transformers", "huggingface_hub")
+    if (hub_name := repository_of(name)) is None:
+        if not (folder := Path(name.removeprefix(PREFIX))).is_dir():
+            raise InputError(f"model.name: there is no folder {folder}; check the path")
+        return folder
     import huggingface_hub
 
+    repository, revision, cached = hub_name[0], commit or hub_name[1], None
+    config = None
+    with contextlib.suppress(ValueError):  # A name that the hub forbids fails again below.
+        config = huggingface_hub.try_to_load_from_cache(
+            repository, "config.json", revision=revision
+        )
+    if isinstance(config, str):
+        with contextlib.suppress(InputError):
+            weight_files(Path(config).parent)
+            cached = Path(config).parent
+    if cached and any((cached / file).is_file() for file in _PREPROCESSING):
+        return cached
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository,
+                revision=cached.name if cached else revision,
+                allow_patterns=_DOWNLOADED,
+                ignore_patterns=["*/*"],
+            )
+        )
+    except Exception as error:
+        if cached:
+            return cached
+        wanted = f"{repository}@{revision}" if revision else repository
+        raise InputError(
+            f"model.name: {wanted} is no folder, is not in the Hugging Face cache and could not "
+            f"be downloaded ({type(error).__name__}); check the name, or run `hpcfl data prepare` "
+            "with the same options on a node with network"
+        ) from error
+
+
+def repository_of(name: str) -> tuple[str, str | None] | None:
+    """The name on the hub and the revision, or None for a folder."""
     name = name.removeprefix(PREFIX)
-    if Path(name).is_dir():
-        return Path(name)
-    patterns = ["*.json", "*.txt", "*.model", "*.safetensors"]
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    found = _HUB_NAME.fullmatch(name)
+    return (found[1], found[2]) if found and not Path(name).is_dir() else None
+
+
+def weight_files(folder: Path, place: str = "model.name") -> list[Path]:
+    """Its model.safetensors, or the shards that take its place."""
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if (folder / INDEX).is_file():
+        return shards_of(folder / INDEX, place)
+    raise InputError(
+        f"{place}: {folder} has no {WEIGHTS}; save the model there with save_pretrained. "
+        "Weights in other forms are not loaded from a folder"
+    )
+
+
+def shards_of(index: Path, place: str) -> list[Path]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        shards = [index.with_name(name) for name in names]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{place}: {index} is no index of safetensors shards ({error!r}); "
+            "fetch or save the model again"
+        ) from None
+    for shard in shards:
+        if shard.suffix != ".safetensors" or not shard.is_file():
+            raise InputError(
+                f"{place}: {index} lists {shard.name}, which is no safetensors file beside it; "
+                "fetch or save the model again"
+            )
+    return shards
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Those that make the module."""
+    if not (folder / "config.json").is_file() or (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"model.name: {folder} must hold a config.json and no adapter_config.json; name the "
+            "base model's folder. To start from a run's adapters, give the run as model.init"
+        )
+    return [folder / "config.json", *weight_files(folder)]
+
+
+def digest_of(folder: Path) -> str:
+    return Snapshot({file.name: file for file in model_files(folder)}).digest()

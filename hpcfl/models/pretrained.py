@@ -1,26 +1,33 @@
-"""Starting weights from a safetensors file or from Hugging Face."""
+"""Starting weights from files or from Hugging Face."""
 
+import contextlib
 import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-import safetensors.torch
+import torch
 from torch import Tensor
 
+from hpcfl.data.digests import Snapshot
 from hpcfl.errors import InputError
+from hpcfl.files import file_digest
+from hpcfl.models import hub
 from hpcfl.models.network import Network
+from hpcfl.models.weight_files import TORCH_SUFFIXES, read_any
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def is_hub_name(init: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(init)) and not init.endswith(_FILE_SUFFIXES)
+    return bool(_HUB_NAME.fullmatch(init)) and not init.endswith((".safetensors", *TORCH_SUFFIXES))
 
 
 def fetch(init: str) -> Path:
-    """The file that `model.init` names. A cached download is used without asking the network."""
+    """The file or folder that `model.init` names. The cache is asked before the network."""
     if not is_hub_name(init):
-        if not Path(init).is_file():
+        if not Path(init).exists():
             raise InputError(f"model.init: there is no file {init}; check the path")
         return Path(init)
     try:
@@ -29,36 +36,65 @@ def fetch(init: str) -> Path:
         raise InputError(
             f"model.init: {init} is a Hugging Face name; install hpcfl with its hub extra"
         ) from None
-    cached = huggingface_hub.try_to_load_from_cache(init, "model.safetensors")
-    if isinstance(cached, str):
-        return Path(cached)
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    for file in (hub.WEIGHTS, hub.INDEX):
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(init, file), str):
+            with contextlib.suppress(InputError):  # A shard may be missing.
+                _files_of(Path(cached))
+                return Path(cached)
     try:
-        return Path(huggingface_hub.hf_hub_download(init, "model.safetensors"))
+        try:
+            return Path(huggingface_hub.hf_hub_download(init, hub.WEIGHTS))
+        except EntryNotFoundError as error:
+            if isinstance(error, LocalEntryNotFoundError):
+                raise
+            index = Path(huggingface_hub.hf_hub_download(init, hub.INDEX))
+            huggingface_hub.snapshot_download(
+                init, revision=index.parent.name, allow_patterns=[hub.SHARDS]
+            )
+            return index
     except Exception as error:
         raise InputError(
             f"model.init: {init} is not in the Hugging Face cache and could not be downloaded "
-            f"({type(error).__name__}); check the name, or run `hf download {init} "
-            "model.safetensors` on a node with network"
+            f"({type(error).__name__}); check the name, or run `hf download {init}` on a node "
+            "with network"
         ) from error
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"{path} is not a whole safetensors file ({error}); save the weights again with "
-            "safetensors.torch.save_file. Pickled weights are never loaded"
-        ) from None
+def digest_of(path: Path) -> str:
+    first, *others = files = _files_of(path)
+    return Snapshot({file.name: file for file in files}).digest() if others else file_digest(first)
 
 
-def initialise(network: Network, path: Path) -> str | None:
-    """Load the file. A head that is absent or made for other classes stays new, with a note."""
-    given, own = read_weights(path), network.module.state_dict()
-    head = network.names_in(network.head) if network.head_name is not None else ()
-    keeps_head = any(name not in given or given[name].shape != own[name].shape for name in head)
-    if keeps_head:
-        given.update({name: own[name] for name in head})
+def read_all(path: Path) -> dict[str, Tensor]:
+    """Of a file, of the shards in an index, or of a folder that has either."""
+    return {name: tensor for file in _files_of(path) for name, tensor in read_any(file).items()}
+
+
+def initialise(network: Network, weights: Mapping[str, Tensor], path: Path) -> list[str]:
+    """Load weights from `path`. A head that is absent or made for other classes stays new.
+
+    Returns what the user should be told.
+    """
+    module, notes = network.module, []
+    own = module.state_dict(keep_vars=True)
+    given = max(_readings(weights, own), key=lambda reading: len(reading.keys() & own.keys()))
+    ties: dict[int, list[str]] = defaultdict(list)
+    for name, tensor in own.items():
+        ties[id(tensor)].append(name)
+    for names in ties.values():
+        if found := [name for name in names if name in given]:
+            if not all(torch.equal(given[name], given[found[-1]]) for name in found[:-1]):
+                notes.append(
+                    f"warning: the model ties {' to '.join(found)}, which differ in model.init; "
+                    "the last is used"
+                )
+            given.update(dict.fromkeys(set(names) - set(found), given[found[-1]]))
+    head = _head_only(network, ties)
+    if any(name not in given or given[name].shape != own[name].shape for name in head):
+        given.update({name: own[name].detach() for name in head})
+        notes.append("model.init has no head for these classes, so the head is new")
     faults = [f"it has no {k}" for k in own if k not in given and "num_batches_tracked" not in k]
     faults += [f"the model has no {name}" for name in given if name not in own]
     faults += [
@@ -72,5 +108,40 @@ def initialise(network: Network, path: Path) -> str | None:
             f"model.init: {path} does not fit the model: {'; '.join(faults[:3])}{more}. "
             "Match model.name, its options and input.channels to the file"
         )
-    network.module.load_state_dict({**own, **given})
-    return "model.init has no head for these classes, so the head is new" if keeps_head else None
+    module.load_state_dict({**module.state_dict(), **given})
+    return notes
+
+
+def _files_of(path: Path) -> list[Path]:
+    if path.is_dir():
+        return hub.weight_files(path, "model.init")
+    return hub.shards_of(path, "model.init") if path.suffix == ".json" else [path]
+
+
+def _readings(weights: Mapping[str, Tensor], own: Collection[str]) -> Iterator[dict[str, Tensor]]:
+    """As they are named, and then without what wrappers of the module add to the names."""
+
+    def bare(name: str) -> str:
+        *layers, last = name.split(".")
+        return ".".join([*(layer for layer in layers if layer not in _WRAPPERS), last])
+
+    yield dict(weights)
+    ours = {bare(name): name for name in own}
+    named = {bare(name): tensor for name, tensor in weights.items()}
+    while len(named) == len(weights) and len(ours) == len(own):
+        yield {ours.get(name, name): tensor for name, tensor in named.items()}
+        if len({name.partition(".")[0] for name in named}) != 1 or not all("." in k for k in named):
+            break
+        named = {name.partition(".")[2]: tensor for name, tensor in named.items()}
+
+
+def _head_only(network: Network, ties: Mapping[int, list[str]]) -> list[str]:
+    """The names of the head's tensors, without those that it shares with another layer."""
+    inside = set(network.head.modules()) if network.head_name is not None else set()
+    layers = dict(network.module.named_modules(remove_duplicate=False))
+    return [
+        name
+        for names in ties.values()
+        if all(layers.get(name.rpartition(".")[0]) in inside for name in names)
+        for name in names
+    ]

@@ -13,12 +13,14 @@ from hpcfl.models.network import Network
 
 
 def snapshot(network: Network) -> Mapping[str, Tensor]:
-    """The same values as `network.export()`."""
-    state = network.module.state_dict()
+    """For `network.load`. It leaves out the frozen parameters, which nothing changes."""
+    parameters = network.module.named_parameters(remove_duplicate=False)
+    frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+    state = {k: v for k, v in network.module.state_dict().items() if k not in frozen}
     if sum(tensor.nbytes for tensor in state.values()) >= LARGE_MODEL:
         with contextlib.suppress(OSError):  # Without room in the temporary folder, memory will do.
             return _OnDisk(state)
-    return network.export()
+    return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
 
 class _OnDisk(Mapping[str, Tensor]):

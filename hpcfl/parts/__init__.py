@@ -1,10 +1,8 @@
 """The base class of each replaceable part, and the small built-in parts. No MPI is in here."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 
-from torch import nn
-
+from hpcfl.models.builder import Builder
 from hpcfl.parts.aggregators import Aggregator
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.criteria import Criterion
@@ -16,7 +14,7 @@ from hpcfl.parts.transforms import Transform
 class Parts(SimpleNamespace):
     """A run's parts: one for each row of `config.kinds.KINDS`. The types are for mypy."""
 
-    model: Callable[..., nn.Module]
+    model: Builder
     algorithm: Algorithm
     task: Task
     criterion: Criterion

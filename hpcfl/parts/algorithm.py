@@ -16,6 +16,10 @@ class Algorithm:
     def check(self, setup: Setup) -> None:
         """Raise `InputError` if the method would be wrong in this set-up."""
 
+    def frozen_parameters(self, setup: Setup) -> Iterable[str]:
+        """The names of parameters that no round trains or sends. Later hooks do not see them."""
+        return ()
+
     def extra_parameters(self, setup: Setup) -> Mapping[str, Tensor]:
         """Parameters that train beside the model's and are not exported, without client axis."""
         return {}

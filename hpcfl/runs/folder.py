@@ -19,8 +19,10 @@ from hpcfl.runs.handover import PREVIOUS_RESULT
 from hpcfl.runs.result import Result
 from hpcfl.runs.run import FORMAT, Run, result_of
 from hpcfl.runs.tensor_files import write_tensors
+from hpcfl.runs.weights import ADAPTER_CONFIG, ADAPTERS, TRAINED, WHOLE, write_trained
 
-_OURS = ("config.toml", "metrics.jsonl", "result.json", "model.safetensors", "checkpoints")
+_OURS: tuple[str, ...] = ("config.toml", "metrics.jsonl", "result.json", WHOLE, "checkpoints")
+_OURS += (TRAINED, ADAPTERS, ADAPTER_CONFIG)
 
 
 class RunFolder:
@@ -124,6 +126,14 @@ class RunFolder:
         (self.path / PREVIOUS_RESULT).unlink(missing_ok=True)
         name = "model" if target is None else f"finetuned-{target}"
         write_tensors(self.path / f"{name}.safetensors", weights)
+
+    def write_trained(
+        self, weights: Mapping[str, Any], adapter_config: Mapping[str, Any] | None
+    ) -> None:
+        """The pretrained model without its frozen base."""
+        self._claim.check()
+        (self.path / PREVIOUS_RESULT).unlink(missing_ok=True)
+        write_trained(self.path, weights, adapter_config)
 
     def write_result(self, result: Result) -> None:
         self._claim.check()

@@ -14,6 +14,7 @@ from pydantic_core import from_json
 
 from hpcfl.errors import InputError
 from hpcfl.files import tail
+from hpcfl.runs import weights
 from hpcfl.runs.result import Result
 
 if TYPE_CHECKING:
@@ -57,40 +58,19 @@ class Run:
         return record
 
     def weights(self) -> dict[str, Tensor]:
-        """The pretrained global model's state."""
-        from hpcfl.models.pretrained import read_weights
-
-        if not has_model(self):
+        """The pretrained global model's state, without a base that the run did not save."""
+        if (file := weights.file_in(self.path)) is None:
             raise InputError(f"{self.path} has no model yet; run its command again to finish it")
-        return read_weights(self.path / "model.safetensors")
+        return weights.read(file)
 
     def model(self, build: Callable[..., nn.Module] | None = None) -> nn.Module:
         """The pretrained module, in eval mode. Give `build` if it was passed from Python.
 
         A model from a Python file is built by running the copy of that file in the run folder.
         """
-        from hpcfl.config.arguments import check_options
-        from hpcfl.config.imports import forget_edited, importing_from
-        from hpcfl.config.user_code import find, scope_of
-        from hpcfl.data.inputs import Inputs
-        from hpcfl.data.options import InputOptions
-        from hpcfl.models import MODELS
-        from hpcfl.runs.code import kept_copies
+        from hpcfl.runs.model import module_of
 
-        table, facts, weights = self.config["model"], self.record["model"], self.weights()
-        given = {k: v for k, v in table.items() if k not in ("name", "init", "head")}
-        copies = kept_copies(self)
-        forget_edited()
-        with importing_from(scope_of(self.config, copies)), importing_from(scope_of(table, copies)):
-            maker: Any = build or find(table["name"], MODELS, {}, "model.name", copies)
-            options = check_options(maker, given, "model", skip=2)
-            module = maker(
-                Inputs.from_facts(InputOptions(), facts).sample_shape, facts["outputs"], **options
-            )
-        if self.config["engine"]["precision"] == "float64":
-            module.double()
-        module.load_state_dict(weights, strict=True)
-        return module.eval()
+        return module_of(self, build)
 
     def _read(self, name: str, parse: Callable[[str], Any]) -> Any:
         try:
@@ -135,7 +115,7 @@ def has_begun(run: Run) -> bool:
 
 
 def has_model(run: Run) -> bool:
-    return (run.path / "model.safetensors").is_file()
+    return weights.file_in(run.path) is not None
 
 
 def last_round(run: Run) -> tuple[int, float] | None:

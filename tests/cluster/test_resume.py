@@ -10,6 +10,7 @@ import programs
 import pytest
 from cluster import on_ranks as scripted
 from cluster.scenes import FAULTY, HERE, STATEFUL, contents, on_ranks, outcome
+from methods.problems import ADAPTED
 
 import hpcfl
 from hpcfl.algorithms import ALGORITHMS
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.slow
 
 PARTS = {
     **{name: [f"algorithm={name}"] for name in ALGORITHMS},
+    **{n: [f"algorithm={n}", f"model={ADAPTED}"] for n in ALGORITHMS if "lora" in n},
     **{f"server {name}": [f"server.optimizer={name}"] for name in ("adam", "yogi", "adagrad")},
     "server momentum": ["server.momentum=0.9"],
     "power of choice": ["server.sampler=power", "server.dropout=0.3"],

@@ -7,6 +7,7 @@ import pytest
 import small
 import torch
 import torch.nn.functional as F
+from methods import problems
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -75,7 +76,8 @@ def engine_on_meta(tmp_path, *overrides):
 @pytest.mark.parametrize(
     "options",
     [
-        *(f"algorithm.name={name}" for name in ALGORITHMS),
+        *(f"algorithm.name={name}" for name in ALGORITHMS if "lora" not in name),
+        *(f"algorithm={name} model={problems.ADAPTED}" for name in ALGORITHMS if "lora" in name),
         "client.optimizer=adam client.clip_norm=1 loss.adjustment=logit server.optimizer=yogi",
         "client.momentum=0.9 loss.adjustment=fedrs engine.precision=bfloat16 model.norm=group",
         'client.transforms=["clip","topk","quantise","flip"] server.aggregator=median',
@@ -175,6 +177,8 @@ def test_replayed_steps_give_the_same_bits(algorithm, graphs, tmp_path):
         return nn.Sequential(*layers, nn.Linear(8, classes))
 
     options = LONG | {"algorithm": algorithm, "model": build, "client": {"momentum": 0.5}}
+    if "lora" in algorithm:
+        options["model"] = problems.adapted
     eager = small.run(tmp_path / "eager", "loss.adjustment=logit", **options)
     recordings = graphs()
     replayed = small.run(tmp_path / "replayed", "loss.adjustment=logit", **options)

@@ -119,3 +119,24 @@ def data_for(build, task=None):
     if task == {"name": "regression"}:
         return lines()
     return classes((3, 6, 6) if build is convolutional else (5,))
+
+
+class LowRank(nn.Module):
+    """LoRA from its formula, with the names that peft gives."""
+
+    def __init__(self, base, rank=2, alpha=2):
+        super().__init__()
+        self.base_layer, self.scale = base.requires_grad_(False), alpha / rank
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(base.in_features, rank, bias=False)})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, base.out_features, bias=False)})
+
+    def forward(self, x):
+        return self.base_layer(x) + self.scale * self.lora_B.default(self.lora_A.default(x))
+
+
+def adapted(input_shape, classes):
+    first = LowRank(nn.Linear(int(np.prod(input_shape)), 6))
+    return fixed(nn.Sequential(nn.Flatten(), first, nn.Tanh(), nn.Linear(6, classes)))
+
+
+ADAPTED = f"{__file__}:adapted"

@@ -44,6 +44,7 @@ MAIN = {
 }
 OTHERS = {
     **{name: {"algorithm": name} for name in ALGORITHMS if name not in MAIN},
+    **{n: {"algorithm": n, "model": problems.ADAPTED} for n in ALGORITHMS if "lora" in n},
     "momentum": {"server": {"momentum": 0.9}},
     **{name: {"server": {"optimizer": name}} for name in ("adam", "yogi", "adagrad")},
     **{name: {"loss": {"adjustment": name}} for name in ("logit", "fedlc", "fedrs")},

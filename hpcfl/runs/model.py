@@ -1,0 +1,149 @@
+"""Make a run's module again from its folder, and start another run from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hpcfl.config.imports import forget_edited, importing_from
+from hpcfl.config.model import make_builder
+from hpcfl.config.user_code import scope_of
+from hpcfl.data.digests import value_digest
+from hpcfl.data.inputs import Inputs
+from hpcfl.data.options import InputOptions
+from hpcfl.errors import InputError
+from hpcfl.files import file_digest
+from hpcfl.models import pretrained
+from hpcfl.models.builder import Builder
+from hpcfl.models.lora import LoraOptions, is_adapter, merge_adapters
+from hpcfl.models.network import Network
+from hpcfl.runs import weights
+from hpcfl.runs.code import kept_copies
+from hpcfl.runs.run import Run, is_run, open_run
+
+
+def module_of(run: Run, build: Callable[..., nn.Module] | None) -> nn.Module:
+    table, facts, saved = run.config["model"], run.record["model"], run.weights()
+    copies = kept_copies(run)
+    forget_edited()
+    with importing_from(scope_of(run.config, copies)), importing_from(scope_of(table, copies)):
+        builder, _ = make_builder(table, {table["name"]: build} if build else {}, copies)
+        builder = builder.at(run.record.get("base", {}).get("revision"))
+        if _lacks_base(run):
+            return _on_its_base(run, builder).eval()
+        module = builder(Inputs.from_facts(InputOptions(), facts).sample_shape, facts["outputs"])
+    if run.config["engine"]["precision"] == "float64":
+        module.double()
+    module.load_state_dict(saved, strict=True)
+    return module.eval()
+
+
+def start_network(
+    builder: Builder,
+    inputs: Inputs,
+    outputs: int,
+    head: str | None,
+    seed: int,
+    dtype: torch.dtype,
+    init: Path | None,
+) -> tuple[Network, list[str]]:
+    """The network with its initial weights, and what the user should be told about those."""
+    network, notes = Network(builder, inputs, outputs, head, seed, dtype), []
+    given: Mapping[str, Tensor] = {}
+    if init:
+        run = _run_without_base(init)
+        given = _weights_of(run, builder) if run else pretrained.read_all(init)
+        plain = {k: v for k, v in given.items() if not (run and is_adapter(k))}
+        notes = pretrained.initialise(network, plain, init)
+    network = builder.adapt(network, seed)
+    if builder.lora:
+        network.load({name: tensor for name, tensor in given.items() if is_adapter(name)})
+    return network, notes
+
+
+def init_digest(init: Path) -> str:
+    if run := _run_without_base(init):
+        run.weights()
+        return value_digest([run.record["base"]["hash"], file_digest(_file_of(run))])
+    return pretrained.digest_of(init)
+
+
+def require_same_base(run: Run, found: str) -> None:
+    """`found` is the hash of the base that is at hand."""
+    if (base := run.record["base"])["hash"] == found:
+        return
+    if "name" in base:
+        remedy = "give model.name = hf:" + "@".join(filter(None, (base["name"], base["revision"])))
+        remedy += ", with its files as they were"
+    else:
+        remedy = "give the same model and options, and put back any file that its code loads"
+    raise InputError(
+        f"model.name: the base model differs from the one that {run.path} was trained on; {remedy}"
+    )
+
+
+def _lacks_base(run: Run) -> bool:
+    return "base" in run.record and _file_of(run).name != weights.WHOLE
+
+
+def _file_of(run: Run) -> Path:
+    return weights.file_in(run.path) or run.path / weights.TRAINED
+
+
+def _run_without_base(init: Path) -> Run | None:
+    """The run that `model.init` names by its folder or its weights, if those are not all."""
+    folder = init.parent if init.name in (weights.TRAINED, weights.ADAPTERS) else init
+    return run if is_run(folder) and _lacks_base(run := open_run(folder)) else None
+
+
+def _on_its_base(run: Run, builder: Builder) -> nn.Module:
+    config, facts, saved = run.config, run.record["model"], run.weights()
+    if builder.hub or "name" in run.record["base"]:
+        require_same_base(run, builder.hub.origin()["hash"] if builder.hub else "")
+    init = pretrained.fetch(config["model"]["init"]) if "init" in config["model"] else None
+    if init and init_digest(init) != run.record["data"]["model.init"]:
+        raise InputError(
+            f"model.init: {init} has changed since {run.path} was trained on it; put it back"
+        )
+    inputs = Inputs.from_facts(InputOptions(tokens=config["input"]["tokens"]), facts)
+    dtype = torch.float64 if config["engine"]["precision"] == "float64" else torch.float32
+    head, seed = config["model"].get("head"), config["seed"]
+    module = start_network(builder, inputs, facts["outputs"], head, seed, dtype, init)[0].module
+    state = module.state_dict()
+    if not builder.hub:
+        require_same_base(run, weights.hash_of({k: state[k] for k in state.keys() - saved.keys()}))
+    trained = {k for k, p in module.named_parameters() if p.requires_grad or is_adapter(k)}
+    misfits = [k for k, v in saved.items() if k not in state or state[k].shape != v.shape]
+    if misfits := misfits or sorted(trained - saved.keys()):
+        raise InputError(
+            f"{_file_of(run)} does not fit the model at {misfits[0]}; restore the file, or use "
+            "the versions of hpcfl, transformers and peft that wrote it"
+        )
+    module.load_state_dict(saved, strict=False)
+    return module
+
+
+def _weights_of(run: Run, builder: Builder) -> dict[str, Tensor]:
+    """Those of the plain module, and the adapters if the new run has some. Else they are merged.
+
+    The module is built by the new run's function, since starting weights must run no code.
+    """
+    table: Any = run.config["model"].get("lora") if _file_of(run).name == weights.ADAPTERS else None
+    lora = LoraOptions(**table) if table else None
+    if lora and builder.lora and _form(lora) != _form(builder.lora):
+        raise InputError(
+            f"model.lora: {run.path} has adapters with {table}; give the same rank, alpha and "
+            "targets to go on with them, or remove model.lora to merge them into the model"
+        )
+    module = _on_its_base(run, replace(builder, lora=lora))
+    if lora and not builder.lora:
+        merge_adapters(module)
+    state = module.state_dict()
+    return {k.replace(".base_layer.", "."): v for k, v in state.items()} if lora else state
+
+
+def _form(lora: LoraOptions) -> tuple[Any, ...]:
+    return lora.rank, lora.alpha or lora.rank, set(lora.targets or ())
