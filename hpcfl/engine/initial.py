@@ -14,6 +14,7 @@ from hpcfl.engine.options import ClientOptions
 from hpcfl.engine.state import RunState
 from hpcfl.errors import InputError
 from hpcfl.keys import key
+from hpcfl.models.heads import widths
 from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
@@ -127,7 +128,7 @@ def _describe(
         names=names,
         head=tuple(name for name in head if name in names),
         batch_norm=tuple(n for n in network.names_in(*network.batch_norms()) if n in names),
-        features=network.head.in_features if network.ends_with_head else 0,
+        features=widths(network.head)[0] if network.ends_with_head else 0,
         classes=network.outputs if parts.task.categorical else 0,
         optimizer=options.optimizer,
         clips=options.clip_norm is not None,

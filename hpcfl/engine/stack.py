@@ -156,9 +156,12 @@ class Stack:
             frozen = own.expand(len(features), *own.shape)
             return self.weights.get(network.name_of(own) or "", frozen)
 
-        return affine(
+        outputs = affine(
             features, stacked(head.weight), None if head.bias is None else stacked(head.bias)
         )
+        if network.calling.single_logit:
+            outputs = network.calling.finish(outputs.flatten(0, 1)).unflatten(0, outputs.shape[:2])
+        return outputs
 
     def criterion(self, batch: Batch, outputs: Tensor | None = None) -> Tensor:
         criterion, task = self.context.parts.criterion, self.context.parts.task

@@ -1,12 +1,12 @@
 """Train a new head on the target, over frozen features or together with them."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpcfl.clock import Clock
@@ -16,22 +16,31 @@ from hpcfl.engine import evaluation
 from hpcfl.engine.feed import Feed
 from hpcfl.engine.hardware import Hardware
 from hpcfl.engine.optimizer import Optimizer
-from hpcfl.errors import DivergedError, InputError
+from hpcfl.errors import DivergedError, HpcflError, InputError, is_out_of_memory
+from hpcfl.experiment.target_head import TargetHead
+from hpcfl.experiment.target_trial import TargetTrial
 from hpcfl.keys import generator, key
+from hpcfl.models.discovery import blaming_the_model
+from hpcfl.models.heads import Head
 from hpcfl.models.network import Network, row_major
+from hpcfl.models.new_head import calling_with
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
-from hpcfl.parts.checks import sample_losses
+from hpcfl.parts.checks import mean_loss
 from hpcfl.parts.tasks import Samples, Task
 from hpcfl.stacking.plain import one_value_rule
+
+Forward = Callable[[np.ndarray], tuple[Tensor, Samples]]
+"""From places among the training samples to their outputs and their arrays."""
+Scores = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Finetuned:
-    scores: dict[str, float]
+    scores: Scores
     """The task's metrics on the test split, and `validation_...` on that one."""
     weights: dict[str, Tensor]
-    """On rank 0: the new head, or under `full` the whole model."""
+    """On rank 0: the new head, or under `full` the whole model. Frozen weights are no copies."""
 
 
 class Target:
@@ -46,18 +55,15 @@ class Target:
         options: FinetuneOptions,
         seed: int,
         hardware: Hardware,
+        probed: bool = False,
     ) -> None:
+        """`probed`: whether a head is also trained during pretraining."""
         network.inputs.check(store, place)
-        if not network.ends_with_head:
-            raise InputError(
-                f"{place}: fine-tuning replaces the model's head, so the output must be that "
-                "Linear layer's; name it in model.head, or remove what follows it"
-            )
+        _check_arrays(network, store, place)
         self._place, self._network, self._task, self._options = place, network, task, options
         self._seed, self._hardware = seed, hardware
         self.name = place.partition(".")[2] or None
         """Of a further target."""
-        self._outputs = task.outputs(store.shapes, store.class_count)
         self._feeds = {
             name: Feed(store.splits[name], network.inputs, hardware, Clock())
             for name in ("train", "validation", "test")
@@ -66,19 +72,44 @@ class Target:
         self._rows = {name: np.arange(len(feed.split)) for name, feed in self._feeds.items()}
         if options.shots:
             self._rows["train"] = self._few(store, options.shots)
+        outputs = task.outputs(store.shapes, store.class_count)
+        sizes = {name: len(rows) for name, rows in self._rows.items()}
+        with blaming_the_model(f"on the samples of {place}"), seeded(0, hardware.device):
+            two, mode = (
+                self._read(np.arange(2) % sizes["train"]),
+                "head" if probed else options.mode,
+            )
+            self._head = TargetHead.of(network, task, outputs, two, mode, place)
+            trial = TargetTrial(
+                network, self._head, task, self._read, sizes, options.batch_size, place
+            )
+            self._keeps_features = mode == "head" and trial.head_mode()
+            if options.mode == "full":
+                trial.full_mode()
+
+    @property
+    def warnings(self) -> list[str]:
+        network, options = self._network, self._options
+        if options.mode == "head" or not self._head.continues:
+            return []
+        if options.lr == FinetuneOptions().lr or self._in_head(network):
+            return []
+        return ["finetune.lr has no effect, since no head trains; set finetune.features_lr"]
 
     def finetune(self, world: World, mode: str) -> Finetuned:
         """Features are computed across the ranks. One rank trains, so the bits are the same."""
-        features = self._extract(world) if mode == "head" else {}
+        features = self._extract(world) if mode == "head" and self._keeps_features else {}
         weights: dict[str, Tensor] = {}
 
-        def train() -> dict[str, float]:
+        def train() -> Scores:
             with seeded(key(self._seed, "finetune"), self._hardware.device):
-                head = nn.Linear(self._network.head.in_features, self._outputs)
-                head.to(self._hardware.device, self._hardware.dtype)
-                if mode == "head":
-                    return self._train_head(head, features, weights)
-                return self._train_all(head, weights)
+                if mode == "full":
+                    return self._train_all(weights)
+                head, name = self._head.make(self._network), self._network.head_name
+                on_rows = self._network.ends_with_head
+                scores = (self._train_on_rows if on_rows else self._train_in_model)(head, features)
+                weights.update({f"{name}.{k}": v.cpu() for k, v in head.state_dict().items()})
+                return scores
 
         scores = world.first(train)
         if not all(math.isfinite(scores.get(name, 0)) for name in ("loss", "validation_loss")):
@@ -88,15 +119,26 @@ class Target:
             )
         return Finetuned(scores, weights)
 
+    def _read(self, places: np.ndarray) -> Samples:
+        samples = self._feeds["train"].samples(self._rows["train"][places])
+        return samples | {"x": row_major(samples["x"])}
+
     def _extract(self, world: World) -> dict[str, dict[str, Tensor]]:
-        """On rank 0, each split's arrays with features in the place of `x`."""
+        """On rank 0, each split's arrays with features in the place of `x`.
+
+        Of features for positions or pixels, only those of the training split, and no other array.
+        """
         network, splits = self._network, {}
 
         def extract(samples: Samples) -> dict[str, np.ndarray]:
-            arrays = {**samples, "x": network.features(samples)}
+            x = network.features(samples)
+            if network.inputs.ragged and not network.ends_with_head:
+                x = F.pad(x, (0, 0, 0, network.inputs.shape[0] - x.shape[1]))
+            arrays = {**samples, "x": x} if network.ends_with_head else {"x": x}
             return {name: array.cpu().numpy() for name, array in arrays.items()}
 
-        for name, feed in self._feeds.items():
+        for name in self._feeds if network.ends_with_head else ["train"]:
+            feed = self._feeds[name]
             numbered = evaluation.chunks(self._rows[name], evaluation.chunk_size(network))
             own = numbered[world.rank :: world.size]
             shares = world.collect(evaluation.each_chunk(feed, own, network, extract))
@@ -106,70 +148,120 @@ class Target:
                 }
         return splits
 
-    def _train_head(
-        self, head: nn.Linear, splits: dict[str, dict[str, Tensor]], weights: dict[str, Tensor]
-    ) -> dict[str, float]:
-        train, put = splits.pop("train"), self._feeds["train"].put
-        self._fit(head, head, lambda rows: {k: v[put(rows)] for k, v in train.items()})
-        weights.update(
-            {f"{self._network.head_name}.{k}": v.cpu() for k, v in head.state_dict().items()}
-        )
-        return _named({name: self._score_head(head, samples) for name, samples in splits.items()})
+    def _train_on_rows(self, head: Head, splits: dict[str, dict[str, Tensor]]) -> Scores:
+        """With one row of features for each sample, the model itself is not needed again."""
+        train, put, task = splits.pop("train"), self._feeds["train"].put, self._task
+        finish = calling_with(self._network, head, self._head.outputs).finish
 
-    @torch.no_grad()
-    def _score_head(self, head: nn.Linear, samples: Samples) -> dict[str, float]:
-        count, step = len(samples["x"]), evaluation.rows_for(self._outputs)
-        pieces = (
-            {k: v[at : at + step] for k, v in samples.items()} for at in range(0, count, step)
-        )
-        sums = (evaluation.sums(self._task, head(piece["x"]), piece) for piece in pieces)
-        return evaluation.summarise(self._task, sums, count)
+        def forward(places: np.ndarray) -> tuple[Tensor, Samples]:
+            samples = {k: v[put(places)] for k, v in train.items()}
+            return finish(head(row_major(samples["x"]))), samples
 
-    def _train_all(self, head: nn.Linear, weights: dict[str, Tensor]) -> dict[str, float]:
-        network, feed = copy.deepcopy(self._network), self._feeds["train"]
-        network.head.weight, network.head.bias = head.weight, head.bias
-        network.module.train()
+        @torch.no_grad()
+        def score(samples: Samples) -> Scores:
+            count, step = len(samples["x"]), evaluation.rows_for(self._head.outputs)
+            pieces = (
+                {k: v[at : at + step] for k, v in samples.items()} for at in range(0, count, step)
+            )
+            sums = (evaluation.sums(task, finish(head(piece["x"])), piece) for piece in pieces)
+            return evaluation.summarise(task, sums, count)
+
+        self._fit(head, list(head.parameters()), forward)
+        return _named({name: score(samples) for name, samples in splits.items()})
+
+    def _train_in_model(self, head: Head, kept: dict[str, dict[str, Tensor]]) -> Scores:
+        """The rest of the model is frozen and in eval mode. Kept features spare its passes."""
+        network, put = self._head.network_for(self._network, "head", head), self._feeds["train"].put
+
+        def forward(places: np.ndarray) -> tuple[Tensor, Samples]:
+            samples = self._read(places)
+            if not kept:
+                return network(samples), samples
+            width = samples["x"].shape[1] if network.inputs.ragged else None
+            return network.calling.finish(head(kept["train"]["x"][put(places), :width])), samples
+
+        self._fit(head, list(head.parameters()), forward)
+        return self._score(network)
+
+    def _train_all(self, weights: dict[str, Tensor]) -> Scores:
+        head = None if self._head.continues else self._head.make(self._network)
+        network = self._head.network_for(self._network, "full", head)
+        in_head = self._in_head(network) if head is None else list(head.parameters())
+
+        def forward(places: np.ndarray) -> tuple[Tensor, Samples]:
+            samples = self._read(places)
+            return network(samples), samples
+
+        network.train()
         with one_value_rule(network):
-            self._fit(network.module, head, lambda rows: feed.samples(self._rows["train"][rows]))
-        weights.update(network.export())
+            self._fit(network.module, in_head, forward)
+        for name, tensor in network.module.state_dict(keep_vars=True).items():
+            frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+            weights[name] = tensor.detach() if frozen else tensor.detach().to("cpu", copy=True)
+        return self._score(network)
+
+    def _in_head(self, network: Network) -> list[nn.Parameter]:
+        """Those parameters of a pretrained head that train."""
+        parameters = () if self._head.width is None else network.head.parameters()
+        return [p for p in parameters if p.requires_grad]
+
+    def _score(self, network: Network) -> Scores:
         held_out = {name: feed for name, feed in self._feeds.items() if name != "train"}
         return _named(
             {k: evaluation.evaluate(network, self._task, f, World()) for k, f in held_out.items()}
         )
 
     @torch.enable_grad()
-    def _fit(
-        self, model: nn.Module, head: nn.Module, read: Callable[[np.ndarray], Samples]
-    ) -> None:
-        options, in_head = self._options, {id(p) for p in head.parameters()}
+    def _fit(self, model: nn.Module, head: list[nn.Parameter], forward: Forward) -> None:
+        options, in_head = self._options, {id(p) for p in head}
         parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         groups = [
             (
                 Optimizer(options.optimizer, lr, options.momentum, options.weight_decay),
+                lr,
                 [name for name, p in parameters.items() if (id(p) in in_head) == is_head],
             )
             for lr, is_head in ((options.lr, True), (options.features_lr, False))
         ]
-        for rows in self._batches():
-            samples = read(rows)
-            loss = sample_losses(self._task, model(row_major(samples["x"])), samples).mean()
-            found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
-            gradients = dict(zip(parameters, found, strict=True))
-            for optimizer, names in groups:
+        for share, places in self._batches():
+            gradients = self._gradients(parameters, forward, places)
+            for optimizer, lr, names in groups:
+                optimizer.lr = lr * share
                 optimizer.step(parameters, {name: gradients[name] for name in names})
         if not all(p.isfinite().all() for p in parameters.values()):
             raise DivergedError(f"fine-tuning on {self._place} diverged; lower finetune.lr")
 
-    def _batches(self) -> Iterator[np.ndarray]:
+    def _gradients(
+        self, parameters: dict[str, nn.Parameter], forward: Forward, places: np.ndarray
+    ) -> dict[str, Tensor]:
+        try:
+            loss = mean_loss(self._task, *forward(places))
+            found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise HpcflError(
+                f"out of memory while fine-tuning on {self._place}; lower finetune.batch_size"
+            ) from error
+        return dict(zip(parameters, found, strict=True))
+
+    def _batches(self) -> Iterator[tuple[float, np.ndarray]]:
+        """Each with the share of the full rates that its step takes."""
         samples, size = len(self._rows["train"]), self._options.batch_size
-        epochs = self._options.epochs or max(20, math.ceil(500 / math.ceil(samples / size)))
-        for epoch in range(epochs):
+        steps = math.ceil(samples / size)
+        rising = steps * (self._options.warmup or 0) or 1
+        for epoch in range(self._options.epochs or max(20, math.ceil(500 / steps))):
             order = generator(self._seed, "finetune", epoch).permutation(samples)
-            yield from np.split(order, range(size, samples, size))
+            batches = np.split(order, range(size, samples, size))
+            for step, places in enumerate(batches, 1 + epoch * steps):
+                yield min(1.0, step / rising), places
 
     def _few(self, store: Store, shots: int) -> np.ndarray:
-        if store.classes is None:
-            raise InputError("finetune.shots: counts samples of a class, and this task has none")
+        if store.classes is None or self._task.labels != "as given":
+            raise InputError(
+                "finetune.shots: counts samples of a class, and this task has none for a sample; "
+                "remove it"
+            )
         order = generator(self._seed, "shots").permutation(self._rows["train"])
         labels = store.splits["train"].take("y", order)
         counts = np.bincount(labels, minlength=len(store.classes))
@@ -179,6 +271,16 @@ class Target:
                 f"only {counts.min()} training samples; lower shots"
             )
         return np.sort(np.concatenate([order[labels == c][:shots] for c in range(len(counts))]))
+
+
+def _check_arrays(network: Network, store: Store, place: str) -> None:
+    for name in network.calling.stored:
+        shape = network.inputs.arrays[name][0]
+        if store.shapes.get(name) != shape:
+            raise InputError(
+                f"{place}: the model takes the array `{name}`, of shape {shape} for a sample; "
+                "add it to this data set too"
+            )
 
 
 def _named(scores: dict[str, dict[str, float]]) -> dict[str, float]:

@@ -33,7 +33,7 @@ def build_network(
         builder, inputs, facts["outputs"], config.model.head, config.seed, hardware.dtype, init
     )
     network.suit(assembly.parts.task)
-    for note in notes:
+    for note in (*network.notes, *notes):
         display.say(note)
     if builder.hub:
         network.warnings.extend(builder.hub.doubts(inputs))

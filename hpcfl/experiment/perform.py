@@ -226,6 +226,9 @@ class Experiment:
     def _finetune(self, prepared: Prepared, result: Result) -> None:
         """From the pretrained weights, and then for the floor from the initial ones."""
         options = prepared.config.finetune
+        for text in dict.fromkeys(text for target in prepared.targets for text in target.warnings):
+            self._display.say(f"warning: {text}")
+            result.warnings = [*result.warnings, text]
         with self._clock.section("evaluation"):
             for subject in ["target", "untrained"] if options.floor else ["target"]:
                 if subject == "untrained":

@@ -112,4 +112,4 @@ def _global_bias(context: Context) -> dict[str, Tensor]:
     prior = np.bincount(split.take("y", np.arange(len(split))), shares, network.outputs)
     added = torch.as_tensor(criterion.global_bias(prior))
     expect(added, prior.shape, criterion, "global_bias", "one number for each class, an array")
-    return {name: added.to(bias)}
+    return {name: (added.diff() if network.calling.single_logit else added).to(bias)}

@@ -28,7 +28,9 @@ from hpcfl.experiment.finetuning import Target
 from hpcfl.experiment.model import Base, base_of, build_network
 from hpcfl.experiment.pretraining import Pretraining
 from hpcfl.experiment.progress import Display
+from hpcfl.experiment.trial import try_model
 from hpcfl.memory import LARGE_MODEL, unmap_large_blocks
+from hpcfl.models.discovery import blaming_the_model
 from hpcfl.models.network import Network
 from hpcfl.models.snapshot import snapshot
 from hpcfl.mpi.world import World
@@ -78,14 +80,15 @@ def set_up(
     base, initial_weights = base_of(network, assembly.parts.model), snapshot(network)
     if source:
         context, state = build_engine(assembly, network, source, hardware, world, clock)
+        try_model(config, context, source)
         _announce(config, context, display)
         if config.engine.stack_size == "auto":
             config = assembly.with_engine(stack_size=context.stack_size).config
         pretraining = Pretraining(config, context, state, source, initial_weights, display)
     network.module.to(hardware.device)
-    task = assembly.parts.task
+    task, probed = assembly.parts.task, bool(pretraining and config.evaluate.probe_every)
     targets = [
-        Target(Store(path), place, network, task, config.finetune, config.seed, hardware)
+        Target(Store(path), place, network, task, config.finetune, config.seed, hardware, probed)
         for place, path in stores.items()
         if place != "source"
     ]
@@ -105,7 +108,8 @@ def build_engine(
     frozen = freeze(parts, network, config.client, config.seed)
     if not any(p.requires_grad for p in network.module.parameters()):
         raise InputError("model.name: the model has no parameter that trains; unfreeze some")
-    clients, runner = len(train.sizes), make_runner(network, hardware.native)
+    with blaming_the_model("in training"):
+        clients, runner = len(train.sizes), make_runner(network, hardware.native)
     network.module.to(hardware.device)
     feed = Feed(train, network.inputs, hardware, clock)
     stack_size = world.first(lambda: _stack_size(assembly, network, runner, train, hardware, world))

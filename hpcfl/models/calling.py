@@ -6,48 +6,89 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from hpcfl.data.inputs import LENGTH, Inputs
+from hpcfl.errors import InputError
 
-_OF_LENGTHS = ("attention_mask", "padding_mask", "lengths", LENGTH)
+OF_LENGTHS = ("attention_mask", "padding_mask", "lengths", LENGTH)
+"""The arguments that are made from the lengths of texts."""
+Path = tuple[int | str, ...]
 
 
 @dataclass(frozen=True)
 class Calling:
     names: tuple[str, ...] = ()
     """The arguments after the first that forward is given, by name."""
-    path: tuple[int | str, ...] = ()
+    path: Path = ()
     """The keys that lead from forward's result to the output."""
+    stored: tuple[str, ...] = ()
+    """Those of `names` that are arrays of the store. The others are made from the lengths."""
+    single_logit: bool = False
+    """Whether the module gives one logit for two classes."""
 
     @classmethod
-    def of(cls, module: nn.Module, inputs: Inputs) -> "Calling":
-        further = list(inspect.signature(module.forward).parameters)[1:]
-        return cls(tuple(name for name in further if inputs.ragged and name in _OF_LENGTHS))
+    def of(cls, module: nn.Module, inputs: Inputs, optional: bool) -> "Calling":
+        """`optional`: whether the parameters that have a default are given too."""
+        known = [*inputs.arrays, *(OF_LENGTHS if inputs.ragged else ())]
+        names = []
+        for parameter in _further_parameters(module):
+            required = parameter.default is parameter.empty
+            if parameter.name in known and (required or optional):
+                names.append(parameter.name)
+            elif required:
+                offered = ", ".join(dict.fromkeys(known)) or "no array but x and y"
+                raise InputError(
+                    f"model.name: forward takes `{parameter.name}`, and the source offers "
+                    f"{offered}; add an array of that name, rename the parameter, or give it "
+                    "a default"
+                )
+        return cls(tuple(names), stored=tuple(name for name in names if name in inputs.arrays))
 
     @property
     def arrays(self) -> tuple[str, ...]:
         """The store's arrays, other than `x`, that the arguments are made from."""
-        return tuple(dict.fromkeys(LENGTH if name in _OF_LENGTHS else name for name in self.names))
+        return tuple(dict.fromkeys(name if name in self.stored else LENGTH for name in self.names))
 
     def call(self, module: nn.Module, samples: Mapping[str, Tensor]) -> Any:
         """forward's whole result. This runs under vmap too, so it reads no value."""
-        return module(samples["x"], **{name: _argument(name, samples) for name in self.names})
+        further = {
+            name: samples[name] if name in self.stored else _from_lengths(name, samples)
+            for name in self.names
+        }
+        return module(samples["x"], **further)
 
     def member(self, result: Any) -> Any:
-        """It only indexes, so it also serves for the nodes of a trace."""
+        """It also serves for the nodes of a trace. In one mode, forward may give just a tensor."""
+        if isinstance(result, Tensor | fx.Node):
+            return result
         for step in self.path:
-            result = result[step]
+            by_key = isinstance(step, int) or isinstance(result, Mapping)
+            result = result[step] if by_key else getattr(result, str(step))
         return result
 
     def finish(self, output: Tensor) -> Tensor:
         """From that member, [samples, ...], to what the task sees."""
-        return output
+        if not self.single_logit:
+            return output
+        # The softmax of (0, z) is (1 - sigmoid(z), sigmoid(z)), so the log loss is the binary one.
+        logit = output if output.ndim > 1 else output.reshape(-1, 1)
+        return torch.cat([torch.zeros_like(logit), logit], 1)
 
 
-def _argument(name: str, samples: Mapping[str, Tensor]) -> Tensor:
-    if name not in _OF_LENGTHS:
-        return samples[name]
+def _further_parameters(module: nn.Module) -> list[inspect.Parameter]:
+    """Those of forward, after the first, that can be given by name."""
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except (TypeError, ValueError):  # A compiled forward may have no signature.
+        return []
+    named = [p for p in parameters[1:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    if not named and hasattr(module, "get_base_model"):  # peft's wrapper passes all on.
+        return _further_parameters(module.get_base_model())  # type: ignore[operator]
+    return named
+
+
+def _from_lengths(name: str, samples: Mapping[str, Tensor]) -> Tensor:
     x, lengths = samples["x"], samples[LENGTH]
     if name in ("lengths", LENGTH):
         return lengths

@@ -2,28 +2,38 @@
 
 import functools
 import itertools
-import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from hpcfl.data.inputs import LENGTH, Inputs
-from hpcfl.errors import InputError, attempt, is_out_of_memory, locate
+from hpcfl.data.dataset import some
+from hpcfl.data.inputs import Inputs
+from hpcfl.errors import InputError
 from hpcfl.keys import key
+from hpcfl.models import discovery, heads, positions, suitability
 from hpcfl.models.calling import Calling
+from hpcfl.models.examples import random_samples
+from hpcfl.models.layers import make_gradients_dense, norms_in_eval_mode
+from hpcfl.models.members import spelled
+from hpcfl.models.restoring import undisturbed
 from hpcfl.models.seeding import seeded
-from hpcfl.options import suggest
 
 
 class Network:
     """Builds the module under the run's seed and tries it on a few samples."""
+
+    output_shape: tuple[int, ...]
+    """Of one of `examples`, whose texts may be shorter than the store's."""
+    features_shape: tuple[int, ...] = ()
+    """Of the head's input, for three of `examples`."""
+    ends_with_head = False
+    """Whether the output is a Linear head's, on one row of features for each sample."""
+    depends_on_padding = False
 
     def __init__(
         self,
@@ -36,35 +46,25 @@ class Network:
     ) -> None:
         self.inputs, self.outputs, self.dtype = inputs, outputs, dtype
         self.warnings: list[str] = []
-        try:
+        self.notes: list[str] = []
+        """What was made of the module, for the log."""
+        with discovery.blaming_the_model(f"on input of shape {inputs.shape}"):
             with seeded(key(seed, "model")):
                 module = build(inputs.sample_shape, outputs)
                 if not isinstance(module, nn.Module):
                     raise InputError(f"model.name: must return a torch.nn.Module, got {module!r}")
+                self._frozen_norms, other_norms = norms_in_eval_mode(module)
+                make_gradients_dense(module)
                 self.module = module.cpu().eval()
                 # Lazy layers take their shapes here. Initial weights are drawn in the precision
                 # that the module was built in, so they are the same under every engine.precision.
-                built_in = next((p.dtype for p in module.parameters()), dtype)
-                self.calling = Calling.of(module, inputs)
-                with torch.no_grad():
-                    first = self.examples(2)
-                    first = {
-                        k: v.to(built_in) if v.is_floating_point() else v for k, v in first.items()
-                    }
-                    if isinstance(result := self.calling.call(module, first), Mapping):
-                        self.calling = replace(self.calling, path=("logits",))
-                    del result
+                self.inputs, self.calling = discovery.first_call(module, inputs, dtype)
                 module.to(dtype)
-                self.head_name = _find_head(module, head, functools.partial(self, self.examples(2)))
+                path, self.head_name = discovery.output_and_head(self, head)
+                self.calling = replace(self.calling, path=path)
                 self._probe()
-        except InputError:
-            raise
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            raise InputError(
-                f"model.name: the model fails on input of shape {inputs.shape}: {locate(error)}"
-            ) from error
+            self._note_norms(other_norms)
+            self._try_further()
 
     def __call__(self, samples: Mapping[str, Tensor]) -> Tensor:
         """The output as a task sees it. This runs under vmap too."""
@@ -72,19 +72,23 @@ class Network:
 
     def suit(self, task: Any) -> None:
         """Refuse a model whose output the task cannot use."""
-        if task.categorical and self.output_shape != (self.outputs,):
-            raise InputError(
-                f"model.name: the model gives outputs of shape {self.output_shape} for a sample, "
-                f"and the data has {self.outputs} classes; size its last layer by the `classes` "
-                "argument"
-            )
+        if suitability.gives_single_logit(self, task):
+            self.calling = replace(self.calling, single_logit=True)
+            self.output_shape = (2, *self.output_shape[1:])
+            self.notes.append("the model's one output is taken as the logit of the second class")
+        blaming = discovery.blaming_the_model(f"on input of shape {self.inputs.shape}")
+        with blaming, undisturbed(self.module), torch.no_grad():
+            suitability.check_shape(self, task)
+            self.warnings += suitability.check_values(self, task)
 
     def train(self) -> None:
-        """Put the module in training mode."""
+        """Put the module in training mode, but for the BatchNorm layers that `build` froze."""
         self.module.train()
+        for name in self._frozen_norms:
+            self.module.get_submodule(name).eval()
 
     @property
-    def head(self) -> nn.Linear:
+    def head(self) -> heads.Head:
         if self.head_name is None:
             raise InputError("model.head: this needs a head, and the model has no Linear layer")
         return self.module.get_submodule(self.head_name)  # type: ignore[return-value]
@@ -93,22 +97,11 @@ class Network:
     def head_is_plain(self) -> bool:
         """Whether `F.linear` with the head's weight and bias can take the head's place."""
         head = self.head
-        if not all(self.name_of(t) for t in (head.weight, head.bias) if t is not None):
-            return False
-        # A forward pre-hook does no harm: the features are what it returns.
-        hooked = head._forward_hooks or head._backward_hooks or head._backward_pre_hooks
-        if getattr(head.forward, "__func__", None) is nn.Linear.forward and not hooked:
-            return True
-        modes = {layer: layer.training for layer in head.modules()}
-        try:
-            # It fails, for example, on features that only the head's own forward can make fit.
-            with attempt(), seeded(0, head.weight.device), torch.enable_grad():
-                trials = itertools.product((True, False), (1e-3, 1.0, 1e3))
-                return all(self._head_acts_plainly(*trial) for trial in trials)
-            return False
-        finally:
-            for layer, training in modes.items():
-                layer.training = training
+        return (
+            isinstance(head, nn.Linear)
+            and all(self.name_of(t) for t in (head.weight, head.bias) if t is not None)
+            and heads.acts_plainly(head, self.module, self.features_shape)
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         """Every parameter and buffer. One that is tied to another appears once."""
@@ -144,31 +137,12 @@ class Network:
         """Random `x` on the host."""
         return self.examples(samples)["x"]
 
-    def examples(self, samples: int) -> dict[str, Tensor]:
+    def examples(self, samples: int, width: int | None = None) -> dict[str, Tensor]:
         """Random arrays on the host: those that the model takes, and for text the lengths.
 
         Texts are short, if the model takes such. The first is the longest, and the others differ.
         """
-        inputs, shape = self.inputs, (samples, *self.inputs.shape)
-        if inputs.padding is not None:
-            width = min(shape[1], 12) if inputs.trims else shape[1]
-            lengths = width - torch.arange(samples) % max(1, width // 2)
-            x = torch.randint((inputs.vocabulary or 3) - 1, (samples, width))
-            x += x >= inputs.padding
-            x[torch.arange(width) >= lengths[:, None]] = inputs.padding
-            arrays = {"x": x, LENGTH: lengths}
-        elif inputs.tokens:
-            arrays = {"x": torch.randint(2, shape)}
-        else:
-            arrays = {"x": torch.randn(shape, dtype=self.dtype)}
-        for name in (name for name in self.calling.arrays if name not in arrays):
-            sides, kind = inputs.arrays[name]
-            is_real = kind.startswith("float")
-            shape = (samples, *sides)
-            arrays[name] = (
-                torch.randn(shape, dtype=self.dtype) if is_real else torch.randint(2, shape)
-            )
-        return arrays
+        return random_samples(self.inputs, self.calling.arrays, samples, self.dtype, width)
 
     @contextmanager
     def watching_head(self) -> Iterator[list[Tensor]]:
@@ -185,6 +159,21 @@ class Network:
             self(samples)
         return seen[-1]
 
+    def _note_norms(self, in_eval_mode: list[str]) -> None:
+        """Of the BatchNorm layers that `build` left in eval mode, and that are not frozen."""
+        if frozen := self._frozen_norms:
+            self.notes.append(f"frozen BatchNorm layers keep their statistics: {some(frozen, 3)}")
+        if not in_eval_mode:
+            return
+        with undisturbed(self.module):
+            self.train()
+            training = [name for name in in_eval_mode if self.module.get_submodule(name).training]
+        if training:
+            self.notes.append(
+                f"BatchNorm layers train although they were built in eval mode: {some(training, 3)}"
+                "; to keep their statistics, call train() on the model and then eval() on each"
+            )
+
     @torch.no_grad()
     def _probe(self) -> None:
         x = self.examples(3)
@@ -192,70 +181,48 @@ class Network:
         if not isinstance(output, Tensor) or output.shape[:1] != (3,):
             got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise InputError(
-                f"model.name: forward must return one tensor with a row for each sample; "
+                f"model.name: forward must return an output with a row for each sample; "
                 f"for 3 samples it gave {got}"
             )
         self.output_shape = tuple(output.shape[1:])
-        self.ends_with_head = False
         if self.head_name is not None:
             with self.watching_head() as seen:
                 self(x)
-            self._features_shape = seen[-1].shape if seen else (3, self.head.in_features)
-            if len(seen) == 1 and seen[0].ndim == 2:
+            self.features_shape = seen[-1].shape if seen else (3, heads.widths(self.head)[0])
+            if len(seen) == 1 and seen[0].ndim == 2 and isinstance(self.head, nn.Linear):
                 logits = self.head(seen[0])
+                output = output[:, None] if output.ndim == 1 else output
                 self.ends_with_head = logits.shape == output.shape and any(
                     torch.allclose(output, form) for form in (logits, logits.log_softmax(1))
                 )
 
-    def _head_acts_plainly(self, training: bool, scale: float) -> bool:
-        """At random weights: the same output and gradients, and no use of random numbers."""
-        head, device = self.head.train(training), self.head.weight.device
-        given = (head.weight.new_empty(self._features_shape), head.weight, head.bias)
-        x, *weights = (scale * torch.randn_like(t).requires_grad_() for t in given if t is not None)
-        tensors = {name: buffer.clone() for name, buffer in head.named_buffers()}
-        tensors.update(zip(("weight", "bias"), weights, strict=False))
-        with seeded(0, device):
-            undisturbed = _next_draws(device)
-        with seeded(0, device):
-            own = torch.func.functional_call(head, tensors, x.clone()).to(x)
-            if _next_draws(device) != undisturbed:
-                return False
-        plain = F.linear(x, *weights)
-        # The gradients of the other parameters, such as a temperature, must be zero.
-        inputs = [x, *weights, *(p for p in self.module.parameters() if p.requires_grad)]
-        slopes = scale * torch.randn_like(plain)
-        ours, theirs = (
-            (y, *torch.autograd.grad(y, inputs, slopes, materialize_grads=True))
-            for y in (own, plain)
-        )
-        return all(torch.dist(a, b) <= 1e-5 * b.norm() for a, b in zip(ours, theirs, strict=True))
-
-
-def _next_draws(device: torch.device) -> tuple[float, ...]:
-    on_host, on_device = torch.rand(()), torch.rand((), device=device)
-    return float(on_host), float(on_device), random.random(), np.random.random()
-
-
-@torch.no_grad()
-def _find_head(module: nn.Module, name: str | None, run: Callable[[], Any]) -> str | None:
-    """Unless it is named, the Linear layer that runs last, whichever was defined last."""
-    linears = {
-        layer: path for path, layer in module.named_modules() if isinstance(layer, nn.Linear)
-    }
-    if name is not None:
-        if name not in linears.values():
-            raise InputError(
-                f"model.head: {name!r} is no Linear layer; {suggest(name, linears.values())}"
+    @torch.no_grad()
+    def _try_further(self) -> None:
+        """The trials that leave no trace on the module."""
+        if self.inputs.ragged:
+            with undisturbed(self.module):
+                if self.inputs.trims and not positions.takes_any_width(self):
+                    self.inputs = replace(self.inputs, trims=False)
+                    self._probe()
+                self.depends_on_padding = positions.depends_on_padding(self)
+            if not self.inputs.trims:
+                width = self.inputs.shape[0]
+                self.notes.append(f"the model takes no shorter texts, so all are padded to {width}")
+        if self.depends_on_padding:
+            self.warnings.append(
+                "the model's result for a text depends on the padding after it, and so on the "
+                "other texts of its batch; let forward take `attention_mask` or `lengths`, and "
+                "leave the padding out"
             )
-        return name
-    order = list(linears.values())
-    with ExitStack() as hooks:
-        for layer, path in linears.items():
-            hooks.enter_context(
-                layer.register_forward_hook(lambda *_, path=path: order.append(path))
+        self.calling = replace(self.calling, path=discovery.output_in_training(self))
+        if self.calling.path:
+            self.notes.append(f"the output is taken from forward's {spelled(self.calling.path)}")
+        offered = Calling.of(self.module, self.inputs, optional=True).names
+        for name in (name for name in offered if name not in self.calling.names):
+            self.warnings.append(
+                f"forward's `{name}` has a default, so it is not given the array of that name; "
+                "remove the default if it should be"
             )
-        run()
-    return order[-1] if order else None
 
 
 def row_major(tensor: Tensor) -> Tensor:

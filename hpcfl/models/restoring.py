@@ -47,8 +47,9 @@ def undisturbed(module: nn.Module, device: torch.device | None = None) -> Iterat
         for layer in module.modules():
             attributes = vars(layer)
             for name, value in attributes.items():
-                if name in ("_parameters", "_buffers", "_modules"):
-                    attributes[name] = copy.copy(value)
+                if name in ("_parameters", "_buffers", "_modules") and isinstance(value, dict):
+                    undo.callback(value.update, dict(value))
+                    undo.callback(value.clear)
                 elif type(value) in _GENERATORS:
                     attributes[name] = copy.deepcopy(value)
         for tensor in (*module.buffers(), *(p for p in module.parameters() if p.requires_grad)):

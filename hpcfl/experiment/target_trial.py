@@ -1,0 +1,120 @@
+"""Before pretraining, try the model with its new head on a target's samples."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from hpcfl.engine.evaluation import chunk_size, scored_at_once
+from hpcfl.errors import attempt
+from hpcfl.experiment.target_head import TargetHead
+from hpcfl.experiment.trial import ONE_SAMPLE, backward, ends_with_one, require_shape, score_one
+from hpcfl.models.discovery import blaming_the_model
+from hpcfl.models.network import Network
+from hpcfl.models.restoring import undisturbed
+from hpcfl.models.suitability import expected_shape
+from hpcfl.parts.tasks import Samples, Task
+from hpcfl.stacking.plain import one_value_rule
+
+_KEPT_BYTES = 1 << 28
+"""The most features of positions or pixels that are kept. Beyond it, each step computes its own."""
+
+
+@dataclass(frozen=True)
+class TargetTrial:
+    network: Network
+    head: TargetHead
+    task: Task
+    read: Callable[[np.ndarray], Samples]
+    """Gives the training samples at these places."""
+    sizes: Mapping[str, int]
+    """The samples that are used of each split."""
+    batch_size: int
+    place: str
+
+    def head_mode(self) -> bool:
+        """Returns whether the features can be computed once, and kept."""
+        network, chunk = self.network, chunk_size(self.network)
+        if network.ends_with_head:
+            if any(ends_with_one(size, chunk) for size in self.sizes.values()):
+                with self._blaming_one(), undisturbed(network.module, self._first(1)["x"].device):
+                    score_one(network, self._first(1), network.features)
+            return True
+        with self._blaming_the_head():
+            network = self.head.network_for(self.network, "head", self.head.make(self.network))
+            self._step(network, 2)
+            keeps = self._can_keep_features(network)
+        alone = ends_with_one(self.sizes["train"], chunk if keeps else self.batch_size)
+        if alone or self._scores_one():
+            with self._blaming_one():
+                score_one(network, self._first(1))
+        return keeps
+
+    def full_mode(self) -> None:
+        with self._blaming_the_head():
+            head = None if self.head.continues else self.head.make(self.network)
+            network, works = self.head.network_for(self.network, "full", head), False
+            network.train()
+            with attempt():
+                self._step(network, 2)
+                works = True
+            if not works:  # The model may only need its real batch size.
+                self._step(network, min(self.batch_size, self.sizes["train"]))
+        with self._blaming_one():
+            if ends_with_one(self.sizes["train"], self.batch_size):
+                self._step(network, 1)
+            if self._scores_one():
+                score_one(network, self._first(1))
+
+    def _first(self, count: int) -> Samples:
+        return self.read(np.arange(count) % self.sizes["train"])
+
+    def _scores_one(self) -> bool:
+        held_out = (size for name, size in self.sizes.items() if name != "train")
+        return any(ends_with_one(size, scored_at_once(self.network)) for size in held_out)
+
+    @torch.enable_grad()
+    def _step(self, network: Network, count: int) -> None:
+        samples = self._first(count)
+        with one_value_rule(network):
+            output = network(samples)
+        expected = expected_shape(network, self.task, samples)
+        if expected is None:
+            require_shape(output.shape, count, 1 + len(network.output_shape))
+        elif output.shape != (count, *expected):
+            raise ValueError(
+                f"it gives outputs of shape {tuple(output.shape)}, not {(count, *expected)}"
+            )
+        backward(output, [p for p in network.module.parameters() if p.requires_grad])
+
+    @torch.no_grad()
+    def _can_keep_features(self, network: Network) -> bool:
+        """Whether the output is just the head's, and the features of all samples are few enough."""
+        samples, inputs = self._first(2), network.inputs
+        with network.watching_head() as seen:
+            output = network(samples)
+        if len(seen) != 1 or len(features := seen[0]) != 2:
+            return False
+        size = features[0].nbytes
+        if inputs.ragged:
+            if features.ndim != 3 or features.shape[1] != samples["x"].shape[1]:
+                return False
+            size = size // features.shape[1] * inputs.shape[0]
+        head = self.head.make(self.network)
+        head.weight, head.bias = network.head.weight, network.head.bias
+        with attempt():
+            plain = network.calling.finish(head(features))
+            same = plain.shape == output.shape and torch.allclose(plain, output)
+            return same and size * self.sizes["train"] <= _KEPT_BYTES
+        return False
+
+    def _blaming_the_head(self) -> AbstractContextManager[None]:
+        when = f"with a head for {self.place}, which needs {self.head.outputs} outputs"
+        remedy = "let only the head depend on `classes`, or name another in model.head"
+        return blaming_the_model(when, remedy)
+
+    def _blaming_one(self) -> AbstractContextManager[None]:
+        when = f"on a batch of one sample, which fine-tuning on {self.place} has"
+        return blaming_the_model(when, ONE_SAMPLE)

@@ -1,0 +1,128 @@
+"""Work out, by trying it, how a module is called and where its output and its head are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from hpcfl.data.inputs import Inputs
+from hpcfl.errors import HpcflError, InputError, attempt, is_out_of_memory, locate
+from hpcfl.models.calling import Calling, Path
+from hpcfl.models.examples import random_samples
+from hpcfl.models.heads import Made, find_head, makers, possible_heads, recording
+from hpcfl.models.members import choose_member, fit_of, spelled
+from hpcfl.models.restoring import undisturbed
+
+if TYPE_CHECKING:
+    from hpcfl.models.network import Network
+
+
+@contextmanager
+def blaming_the_model(when: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except HpcflError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        advice = f"; {remedy}" if remedy else ""
+        raise InputError(f"model.name: the model fails {when}: {locate(error)}{advice}") from error
+
+
+@torch.no_grad()
+def first_call(module: nn.Module, inputs: Inputs, dtype: torch.dtype) -> tuple[Inputs, Calling]:
+    """The first way of calling the module that works.
+
+    Unless the samples are texts, a parameter keeps its default if the module runs so.
+    """
+    built_in = next((p.dtype for p in module.parameters()), dtype)
+
+    def call(inputs: Inputs, optional: bool) -> tuple[Inputs, Calling]:
+        calling = Calling.of(module, inputs, optional)
+        samples = random_samples(inputs, calling.arrays, 2, dtype)
+        calling.call(
+            module, {k: v.to(built_in) if v.is_floating_point() else v for k, v in samples.items()}
+        )
+        return inputs, calling
+
+    try:
+        return call(inputs, optional=inputs.ragged)
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        with attempt():
+            return call(replace(inputs, trims=not inputs.ragged), optional=True)
+        if inputs.images or inputs.ragged or not _runs_with_tokens_switched(inputs, call):
+            raise
+        if inputs.tokens:
+            raise InputError(
+                "input.tokens: it gives the model whole numbers, and the model takes floats; "
+                "remove it"
+            ) from error
+        raise InputError(
+            "input.tokens: the model takes token numbers, and `x` reaches it as floats; "
+            "set input.tokens = true"
+        ) from error
+
+
+def _runs_with_tokens_switched(inputs: Inputs, call: Any) -> bool:
+    options = inputs.options.model_copy(update={"tokens": not inputs.tokens})
+    with attempt():
+        call(replace(inputs, options=options), optional=True)
+        return True
+    return False
+
+
+@torch.no_grad()
+def output_and_head(network: Network, head: str | None) -> tuple[Path, str | None]:
+    """In eval mode. `head` is the name that the user gave."""
+    layers = possible_heads(network.module, head)
+    with recording(layers, network.outputs) as made:
+        result = network.calling.call(network.module, network.examples(2))
+    path = _path(network, result, made, head)
+    output = Calling(path=path).member(result)
+    if head is None:
+        head = find_head(layers, made, output, network.inputs.dense, among_several=bool(path))
+    return path, head
+
+
+@torch.no_grad()
+def output_in_training(network: Network) -> Path:
+    """The path that serves both modes. Some models give further outputs only while they train."""
+    module, path, found = network.module, network.calling.path, []
+    # A module may reject such input. The trial on real samples reports real faults.
+    with attempt(), undisturbed(module):
+        network.train()
+        with recording(possible_heads(module, None), network.outputs) as made:
+            found.append(network.calling.call(module, network.examples(2)))
+    if not found or isinstance(result := found[0], Tensor):
+        return path
+    in_training = _path(network, result, made, network.head_name)
+    if path and in_training != path:
+        raise InputError(
+            f"model.name: the output is forward's {spelled(path)} in eval mode and its "
+            f"{spelled(in_training)} in training mode; return it in the same place, or in a dict "
+            'under "logits"'
+        )
+    return in_training
+
+
+def _path(network: Network, result: Any, made: Made, head: str | None) -> Path:
+    def fits(tensor: Tensor) -> int:
+        return fit_of(tensor, 2, network.inputs, network.outputs)
+
+    def from_head(tensors: list[Tensor]) -> list[Tensor]:
+        """Unless it is named, the last layer to run counts only if no other has made one."""
+        layers = [(tensor, makers(tensor, made)) for tensor in tensors]
+        if head is not None:
+            return [tensor for tensor, names in layers if head in names]
+        own = [(tensor, names) for tensor, names in layers if names]
+        return [tensor for tensor, names in own if len(own) > 1 or made[-1][0] in names]
+
+    return () if isinstance(result, Tensor) else choose_member(result, fits, from_head)
