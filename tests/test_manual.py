@@ -132,6 +132,7 @@ def reader(home, tmp_path, monkeypatch):
         ("patients.csv", "clinics/north.csv", "clinics/south.csv"),
         "".join(["age,clinic,outcome\n", *rows]),
     )
+    files["speeches.csv"] = "speaker,text\n" + "".join(f"{'AB'[k % 2]},ay {k}\n" for k in range(30))
     for name in ("cleveland", "hungarian", "switzerland", "va"):
         lines = (f"{k},?,{f'{k % 3},' * 11}{k % 5}\n" for k in range(30))
         files[f"heart-disease/processed.{name}.data"] = "".join(lines)

@@ -23,6 +23,7 @@ RUNS = {
     "demo": 1,
     "mnist-to-mnistm": 1,
     "heart-disease": 1,
+    "shakespeare": 1,
     "mcmahan": 1,
     "niid-bench": 1,
     "fedgtst-reduced": 5 * 3 * 3,  # methods, settings, seeds

@@ -179,8 +179,8 @@ class MultiLabel(Task):
 class Segmentation(Task):
     """Cross-entropy of each pixel. Dice and IoU are means over the classes that occur."""
 
-    ignore: int | None = None
-    """The value in the masks of pixels that do not count."""
+    ignore: int | list[int] | None = None
+    """The values in the masks of the pixels that do not count. The store has `IGNORED` there."""
 
     labels: ClassVar = "masks"
     dense: ClassVar = True

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from methods import problems
+from methods import labelled, problems
 from methods.trials import distance, product
 from programs import python
 
@@ -50,6 +50,18 @@ OTHERS = {
     **{name: {"loss": {"adjustment": name}} for name in ("logit", "fedlc", "fedrs")},
     "share-prior": {"loss": {"adjustment": "logit", "share_prior": True}},
     "regression": {"task": {"name": "regression"}, "data": problems.lines()},
+    "next-token": {
+        "task": "next-token",
+        "data": labelled.texts(tests=(3, 3, 260, 2)),  # Two chunks.
+        "model": {"name": "lstm", "width": 4},
+        "algorithm": "fedper",
+    },
+    "multi-label": {"task": "multi-label", "data": labelled.label_sets()},
+    "segmentation": {
+        "task": {"name": "segmentation", "ignore": 9},
+        "data": labelled.masks(),
+        "model": {"name": "unet", "widths": [2, 4]},
+    },
     **{name: {"server": {"sampler": name}} for name in ("size", "power")},
     "empty-rounds": {"server": {"dropout": 0.8}, "algorithm": "scaffold", "rounds": 8},
     "clip": {"client": {"transforms": [{"name": "clip", "norm": 0.1}]}},
