@@ -33,6 +33,10 @@ class Call:
 
 
 class Runner(Protocol):
+    name: str
+    """`traced`, `vmap` or `loop`."""
+    stored: int
+    """How many values one sample of full length writes to memory, where the module is stacked."""
     obstacle: str | None
     """Why the module cannot be stacked, or None if it can."""
     linear_rows: Mapping[str, int]

@@ -108,6 +108,10 @@ class LargeWeightsPass:
 
         return _OnDemand(others, {k: functools.partial(stacked, k) for k in self._weights.own})
 
+    def stacked(self) -> dict[str, Tensor]:
+        """The trainable ones, whole, for a runner that takes no stand-ins."""
+        return {name: self._weight(name, _ALL, stacked=True) for name in self.leaves}
+
     def stand_ins(self) -> dict[str, StandIn]:
         """`Call.stand_ins` for a stacked runner."""
         return {k: functools.partial(self._in_blocks, k, True) for k in self._weights.blocks}

@@ -62,10 +62,22 @@ def _keeping_activations() -> Iterator[None]:
         names["_checkpoint_hook"] = own
 
 
+@contextmanager
+def training_context(device: torch.device, call: Call) -> Iterator[None]:
+    """What a module's own forward runs in."""
+    # The fused attention kernels have no second derivative, and on a GPU do not repeat their bits.
+    with _keeping_activations(), sdpa_kernel(SDPBackend.MATH):
+        with torch.autocast(device.type, call.low_precision) if call.low_precision else nullcontext():
+            yield
+
+
 class PlainRunner:
+    name = "loop"
+
     def __init__(self, network: Network, obstacle: str | None) -> None:
         self.obstacle = obstacle
         self.linear_rows: Mapping[str, int] = {}
+        self.stored = 0
         self._network = network
         self._buffers = [name for name, _ in network.module.named_buffers()]
         self._gradient_hooks = [
@@ -95,11 +107,7 @@ class PlainRunner:
         with ExitStack() as contexts:
             contexts.enter_context(self.holding(tensors))
             contexts.enter_context(one_value_rule(network))
-            contexts.enter_context(_keeping_activations())
-            # The fused attention kernels have no second derivative.
-            contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
-            if call.low_precision:
-                contexts.enter_context(torch.autocast(x.device.type, call.low_precision))
+            contexts.enter_context(training_context(x.device, call))
             seen = [] if call.features is None else contexts.enter_context(network.watching_head())
             # A copy, since a module may change its input, and a step may use the batch again.
             further = {name: call.arrays[name][0].clone() for name in network.calling.arrays}

@@ -1,6 +1,6 @@
 """Stack a module if that is safe, after checking the stacked form against the module itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -8,13 +8,18 @@ from hpcfl.errors import is_out_of_memory
 from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
 from hpcfl.stacking.call import Call, Runner
-from hpcfl.stacking.check import check_stacking
+from hpcfl.stacking.check import check_mapped, check_traced
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.plain import PlainRunner, refuse_drifting_frozen_parameters, set_mode
 from hpcfl.stacking.program import Program
+from hpcfl.stacking.vmap.runner import VmapRunner
+
+WAYS = ("traced", "vmap")
+"""The ways to stack a module, the quicker one first."""
 
 
 class StackedRunner:
+    name = "traced"
     obstacle: str | None = None
 
     def __init__(self, network: Network, native: bool = False) -> None:
@@ -27,15 +32,23 @@ class StackedRunner:
         return (self._training if call.training else self._measuring)(x, call)
 
 
-def make_runner(network: Network, native: bool = False) -> Runner:
-    """The network must still be on the host."""
+def make_runner(
+    network: Network, native: bool = False, ways: Sequence[str] = WAYS, batch_size: int = 32
+) -> Runner:
+    """The first of the `ways` that suits, or else the loop. The network must be on the host."""
     with seeded(0):
         refuse_drifting_frozen_parameters(network)
-    with seeded(0):
-        try:
-            check_stacking(network, lambda copy: StackedRunner(copy, native))
-            return StackedRunner(network, native)
-        except NotStackable as reason:
-            if is_out_of_memory(reason):  # The runner decides the bits, so free memory must not.
-                raise MemoryError from reason
-            return PlainRunner(network, str(reason))
+    obstacle = None
+    for way in ways:
+        with seeded(0):
+            try:
+                if way == "vmap":
+                    return VmapRunner(network, native, check_mapped(network, native, batch_size))
+                check_traced(network, lambda copy: StackedRunner(copy, native))
+                return StackedRunner(network, native)
+            except NotStackable as reason:
+                # The runner decides the bits, so free memory must not decide the runner.
+                if is_out_of_memory(reason):
+                    raise MemoryError from reason
+                obstacle = str(reason)
+    return PlainRunner(network, obstacle)

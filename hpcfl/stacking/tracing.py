@@ -30,7 +30,7 @@ def trace(root: nn.Sequential) -> fx.Graph:
             raise NotStackable(f"the layer {name} has a hook")
         if "forward" in vars(module) and fx.Tracer().is_leaf_module(module, name):
             raise NotStackable(f"the layer {name} has had its forward replaced")
-    before, counters = _random_states(), _own_state(root)
+    before, counters = random_states(), _own_state(root)
     try:
         with _Touches(root) as touches:
             graph = _Tracer().trace(root)
@@ -38,7 +38,7 @@ def trace(root: nn.Sequential) -> fx.Graph:
         raise NotStackable(f"forward cannot be traced ({str(error)[:120]})") from None
     if touches.first:
         raise NotStackable(f"forward reads or changes {touches.first} outside its layer")
-    if _random_states() != before:
+    if random_states() != before:
         raise NotStackable("forward draws random numbers of its own")
     if _own_state(root) != counters:
         raise NotStackable("forward changes a buffer or an attribute of its module")
@@ -100,7 +100,7 @@ class _Tracer(fx.Tracer):
         return _Proxy(node, self)
 
 
-def _random_states() -> tuple[Any, ...]:
+def random_states() -> tuple[Any, ...]:
     numpy_state: Any = np.random.get_state()
     torch_state = torch.get_rng_state().numpy().tobytes()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch_state

@@ -1,0 +1,118 @@
+"""LSTM, GRU and RNN layers for a stack, since vmap has no rule for them.
+
+A packed sequence has a shape that depends on its lengths, so here it is not packed at all: its
+`data` is [positions, samples, ...], and its `batch_sizes` marks the real ones among those.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from hpcfl.stacking.kernels.products import affine
+from hpcfl.stacking.operations import NotStackable
+from hpcfl.stacking.vmap.unmapped import Unmap
+
+State = tuple[Tensor, ...]
+"""The hidden state, and for an LSTM the cell: each [clients, samples, width]."""
+
+
+def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    x = x.transpose(0, 1) if batch_first else x
+    return x, torch.arange(len(x))[:, None] < lengths
+
+
+def unpack(
+    x: Tensor, real: Tensor, batch_first: bool, padding: float, positions: int
+) -> tuple[Tensor, Tensor]:
+    x = x.where(real.to(x.device).view(*real.shape, *[1] * (x.ndim - 2)), padding)
+    x = F.pad(x, (*[0, 0] * (x.ndim - 1), 0, positions - len(x)), value=padding)
+    return x.transpose(0, 1) if batch_first else x, real.sum(0)
+
+
+def forward(unmap: Unmap, module: nn.RNNBase, given: Any, hx: Any, weights: list[Tensor]) -> Any:
+    """What the layer's own forward returns."""
+    packed = isinstance(given, PackedSequence)
+    x, real = (given.data, given.batch_sizes.to(given.data.device)) if packed else (given, None)
+    if x.ndim != 3:
+        raise NotStackable("a recurrent layer takes the batch for one sequence")
+    if swaps := module.batch_first and not packed:
+        x = x.transpose(0, 1)
+    is_lstm = module.mode == "LSTM"
+    if hx is None:
+        count = module.num_layers * (1 + module.bidirectional)
+        widths = (module.proj_size or module.hidden_size, module.hidden_size)[: 1 + is_lstm]
+        first = [weights[0].new_zeros(count, x.shape[1], width) for width in widths]
+    else:
+        first = _permuted(list(hx) if is_lstm else [hx], given.sorted_indices if packed else None)
+
+    def stacked(*tensors: Any) -> tuple[Tensor, ...]:
+        x, real, *others = (None if t is None else unmap.each(t) for t in tensors)
+        # A state passes through many steps, so it keeps the weights' precision.
+        with torch.autocast(x.device.type, enabled=False):
+            x, *others = (t.to(others[-1].dtype) for t in (x, *others))
+            return _layers(module, x, real, others[: len(first)], others[len(first) :])
+
+    y, *last = unmap(stacked, x, real, *first, *weights)
+    last = _permuted(last, given.unsorted_indices if packed else None)
+    y = given._replace(data=y) if packed else y.transpose(0, 1) if swaps else y
+    return y, tuple(last) if is_lstm else last[0]
+
+
+def _permuted(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
+    return states if order is None else [state.index_select(1, order) for state in states]
+
+
+def _layers(
+    module: nn.RNNBase, x: Tensor, real: Tensor | None, first: list[Tensor], flat: list[Tensor]
+) -> tuple[Tensor, ...]:
+    """`x` is [clients, positions, samples, features]. Gives the output, and the last states."""
+    weights, last = dict(zip(module._flat_weights_names, flat, strict=True)), list[State]()
+    for layer in range(module.num_layers):
+        if layer:
+            x = F.dropout(x, module.dropout, module.training)
+        outputs = []
+        for suffix in ("", "_reverse")[: 1 + module.bidirectional]:
+            ending = f"_l{layer}{suffix}"
+            own = {k.removesuffix(ending): w for k, w in weights.items() if k.endswith(ending)}
+            start = tuple(state[:, len(last)] for state in first)
+            y, state = _sweep(module.mode, own, x, real, start, backwards=bool(suffix))
+            outputs.append(y)
+            last.append(state)
+        x = torch.cat(outputs, -1) if module.bidirectional else outputs[0]
+    return x, *(torch.stack(states, 1) for states in zip(*last, strict=True))
+
+
+def _sweep(
+    mode: str, w: dict[str, Tensor], x: Tensor, real: Tensor | None, state: State, backwards: bool
+) -> tuple[Tensor, State]:
+    """One layer in one direction."""
+    inputs = affine(x.flatten(1, 2), w["weight_ih"], w.get("bias_ih")).unflatten(1, x.shape[1:3])
+    steps, cell = inputs.unbind(1), functools.partial(_cell, mode, w)
+    outputs = list(steps)
+    for step in reversed(range(len(steps))) if backwards else range(len(steps)):
+        new = cell(steps[step], state)
+        if real is not None:
+            counts = real[:, step, :, None]
+            new = tuple(a.where(counts, b) for a, b in zip(new, state, strict=True))
+        state, outputs[step] = new, new[0]
+    return torch.stack(outputs, 1), state
+
+
+def _cell(mode: str, w: dict[str, Tensor], x: Tensor, state: State) -> State:
+    """The formulas in torch's documentation. `x` has been through its weight and bias."""
+    hidden = affine(state[0], w["weight_hh"], w.get("bias_hh"))
+    if mode == "GRU":
+        width = state[0].shape[-1]
+        reset, update = (x[..., : 2 * width] + hidden[..., : 2 * width]).sigmoid().chunk(2, -1)
+        new = x[..., 2 * width :].addcmul(reset, hidden[..., 2 * width :]).tanh()
+        return (new.lerp(state[0], update),)
+    if mode != "LSTM":
+        return ((x + hidden).tanh() if mode == "RNN_TANH" else (x + hidden).relu(),)
+    admit, keep, new, show = (x + hidden).chunk(4, -1)
+    cell = (keep.sigmoid() * state[1]).addcmul(admit.sigmoid(), new.tanh())
+    shown = show.sigmoid() * cell.tanh()
+    return affine(shown, w["weight_hr"], None) if "weight_hr" in w else shown, cell

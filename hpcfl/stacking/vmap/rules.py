@@ -1,0 +1,201 @@
+"""The operations for which vmap has no rule, a wrong one or a slow one.
+
+Each rule has the arguments of torch's function. All other operations are left to vmap.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hpcfl.native.elementwise import dropout
+from hpcfl.stacking.call import Call
+from hpcfl.stacking.kernels.convolution import Convolution, convolve
+from hpcfl.stacking.kernels.products import affine
+from hpcfl.stacking.layers import BatchNorm, merge, split
+from hpcfl.stacking.operations import NotStackable
+from hpcfl.stacking.vmap import recurrent
+from hpcfl.stacking.vmap.unmapped import Unmap
+
+READS = (Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__index__, Tensor.__float__)
+"""They turn a tensor into a Python number, on which forward may branch."""
+
+
+class Disagreement(BaseException):
+    """Clients would take different branches. No `except Exception` in a module can stop it."""
+
+    def __init__(self, answers: list[Any]) -> None:
+        self.groups = [
+            [row for row, own in enumerate(answers) if own == answer]
+            for answer in dict.fromkeys(answers)
+        ]
+
+
+def batch_norm(layer: BatchNorm, x: Tensor) -> Tensor:
+    """Takes the place of a BatchNorm layer's forward."""
+    return torch.overrides.handle_torch_function(batch_norm, (x,), layer, x)  # type: ignore[no-any-return]
+
+
+def run_recurrent(module: nn.RNNBase, input: Any, hx: Any = None) -> Any:
+    """Takes the place of a recurrent layer's forward."""
+    weights = [getattr(module, name) for name in module._flat_weights_names]
+    return torch.overrides.handle_torch_function(run_recurrent, weights, module, input, hx, weights)
+
+
+class Rules(TorchFunctionMode):
+    """For one call of vmap."""
+
+    def __init__(self, unmap: Unmap, call: Call, samples: int, native: bool) -> None:
+        super().__init__()
+        self._unmap, self._call, self._samples, self._native = unmap, call, samples, native
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if rule := _RULES.get(function):
+            return rule(self, *args, **kwargs or {})
+        if function in READS:
+            return function(self._agreed(args[0]))
+        return function(*args, **kwargs or {})
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if _is_frozen(weight) or weight.ndim != 2:
+            return F.linear(input, weight, bias)
+
+        def product(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+            rows = x.reshape(len(x), -1, x.shape[-1])
+            return affine(rows, w, b, self._native).view(*x.shape[:-1], w.shape[1])
+
+        return self._product(product, input, weight, bias)
+
+    def conv2d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """vmap's own rule has a second derivative that loops over the clients."""
+        if _is_frozen(weight) or isinstance(padding, str) or input.ndim != 4:
+            return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+
+        def product(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+            geometry = Convolution(_pair(stride), _pair(padding), _pair(dilation), groups * len(x))
+            b = None if b is None else b.flatten()
+            return split(convolve(merge(x), w.flatten(0, 1), b, geometry), len(x))
+
+        return self._product(product, input, weight, bias)
+
+    def conv1d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        if _is_frozen(weight) or isinstance(padding, str) or input.ndim != 3:
+            return F.conv1d(input, weight, bias, stride, padding, dilation, groups)
+        geometry = (1, _pair(stride)[0]), (0, _pair(padding)[0]), (1, _pair(dilation)[0])
+        return self.conv2d(input[:, :, None], weight[:, :, None], bias, *geometry, groups)[:, :, 0]
+
+    def embedding(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Tensor:
+        """vmap's own rule knows only the first client's padding row, and checks no range."""
+        if max_norm is not None or scale_grad_by_freq:
+            raise NotStackable("an embedding has max_norm or scale_grad_by_freq")
+        if _is_frozen(weight):
+            return F.embedding(input, weight, padding_idx=padding_idx, max_norm=None)
+
+        def look_up(tokens: Tensor, table: Tensor) -> Tensor:
+            tokens, rows = self._unmap.each(tokens), table.shape[1]
+            starts = torch.arange(0, len(table) * rows, rows, device=tokens.device)
+            places = tokens + starts.view(-1, *[1] * (tokens.ndim - 1))
+            # A token past the end must fail, not find the next client's row.
+            found = F.embedding(places.where(tokens.clamp(0, rows - 1) == tokens, -1), table.flatten(0, 1))
+            if padding_idx is None:
+                return found
+            return found.where((tokens != padding_idx % rows)[..., None], found.detach())
+
+        return self._unmap(look_up, input, weight)  # type: ignore[no-any-return]
+
+    def dropout(
+        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        if not (self._native and training and p) or inplace:
+            return F.dropout(input, p, training, inplace)
+        return self._unmap(lambda x: dropout(self._unmap.each(x), p), input)  # type: ignore[no-any-return]
+
+    def batch_norm(self, layer: BatchNorm, x: Tensor) -> Tensor:
+        layer.module._check_input_dim(x)
+        layer.training, mask = layer.module.training, self._call.mask
+        if mask is not None and len(x) != self._samples:
+            # A sample's frames or positions may have been folded into the batch.
+            mask = mask.repeat_interleave(len(x) // self._samples, 1)
+        call = Call(self._call.tensors, mask, self._call.training, self._call.updates_buffers)
+        call.low_precision = self._call.low_precision
+        return self._unmap(lambda x: layer(call, self._unmap.each(x)), x)  # type: ignore[no-any-return]
+
+    def recurrent(self, module: nn.RNNBase, input: Any, hx: Any, weights: list[Tensor]) -> Any:
+        return recurrent.forward(self._unmap, module, input, hx, weights)
+
+    def _product(self, product: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:
+        low = self._call.low_precision
+
+        def for_each(*stacked: Tensor | None) -> Tensor:
+            each = (None if t is None else self._unmap.each(t.to(low or t.dtype)) for t in stacked)
+            return product(*each)
+
+        return self._unmap(for_each, *operands)  # type: ignore[no-any-return]
+
+    def _agreed(self, tensor: Tensor) -> Tensor:
+        """Its value, outside vmap, if that is the same for all clients."""
+        found = []
+
+        def read(values: Tensor) -> Tensor:
+            found.append(values.detach().cpu())
+            return self._unmap.each(values)
+
+        self._unmap(read, tensor)
+        if (values := found[0])[0].numel() == 1 and (values != values[0]).any():
+            raise Disagreement(values.flatten().tolist())
+        return values[0]
+
+
+def _is_frozen(weight: Tensor) -> bool:
+    """Those that train are not in the module while it runs: mapped tensors are."""
+    return isinstance(weight, nn.Parameter)
+
+
+def _pair(sides: Any) -> tuple[int, int]:
+    return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    Tensor.data.__get__: lambda _, tensor: tensor.detach(),  # type: ignore[attr-defined]
+    F.linear: Rules.linear,
+    F.conv1d: Rules.conv1d,
+    F.conv2d: Rules.conv2d,
+    F.embedding: Rules.embedding,
+    F.dropout: Rules.dropout,
+    batch_norm: Rules.batch_norm,
+    run_recurrent: Rules.recurrent,
+    torch._pack_padded_sequence: lambda _, *given: recurrent.pack(*given),
+    torch._pad_packed_sequence: lambda _, *given: recurrent.unpack(*given),
+}

@@ -1,0 +1,144 @@
+"""Run a module for a whole stack: its own Python runs once, on tensors that vmap has stacked."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hpcfl.models.network import Network, row_major
+from hpcfl.stacking.call import Call
+from hpcfl.stacking.layers import BatchNorm
+from hpcfl.stacking.plain import PlainRunner, set_mode, training_context
+from hpcfl.stacking.vmap import rules
+from hpcfl.stacking.vmap.unmapped import Unmap
+
+Tensors = dict[str, Tensor]
+Watcher = Callable[[Tensors], AbstractContextManager[Any]]
+"""From a client's samples to a context in which the module runs."""
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
+
+
+class VmapRunner:
+    """Only for a module that `survey` has passed. Frozen weights stay in it, once for all."""
+
+    name = "vmap"
+    obstacle: str | None = None
+
+    def __init__(self, network: Network, native: bool = False, stored: int = 0) -> None:
+        self.linear_rows: Mapping[str, int] = {}
+        self.stored = stored
+        """How many values one sample of full length writes to memory."""
+        self.watcher: Watcher | None = None
+        """For the start-up check."""
+        self._network, self._native, self._plain = network, native, PlainRunner(network, None)
+        names = {id(tensor): name for name, tensor in network.tensors().items()}
+        layers = [layer for layer in network.module.modules() if "forward" not in vars(layer)]
+        norms = [layer for layer in layers if type(layer) in _NORMS]
+        self._forwards: list[tuple[nn.Module, Any]] = [
+            (norm, functools.partial(rules.batch_norm, BatchNorm(norm, names, native)))
+            for norm in norms
+        ] + [
+            (layer, functools.partial(rules.run_recurrent, layer))
+            for layer in layers
+            if type(layer).forward in _RECURRENT
+        ]
+        self.statistics = {names[id(buffer)] for norm in norms for buffer in norm.buffers()}
+        """The buffers that differ between clients. Nothing writes to the others."""
+        self._constants = dict(network.module.named_buffers()).keys() - self.statistics
+        self.derived = [layer for layer in network.module.modules() if _derives_weights(layer)]
+
+    def __call__(self, x: Tensor, call: Call) -> Tensor:
+        if len(x) == 1 and call.mask is None and not self.watcher:
+            return self._plain(x, call)
+        set_mode(self._network, call.training)
+        return self._in_groups(x, call)
+
+    def _in_groups(self, x: Tensor, call: Call) -> Tensor:
+        """Where forward branches on the lengths of texts, clients that agree go together."""
+        statistics = {name: call.tensors[name].clone() for name in self.statistics}
+        try:
+            output, features = self._mapped(x, replace(call, tensors={**call.tensors, **statistics}))
+        except rules.Disagreement as disagreement:
+            groups = disagreement.groups
+        else:
+            for name in statistics if call.updates_buffers else ():
+                call.tensors[name].data.copy_(statistics[name])
+            if call.features is not None:
+                call.features.extend(features)
+            return output
+        parts = [self._some(x, call, torch.tensor(group, device=x.device)) for group in groups]
+        order = torch.tensor([row for group in groups for row in group], device=x.device).argsort()
+        output, *features = (torch.cat(pieces)[order] for pieces in zip(*parts, strict=True))
+        if call.features is not None:
+            call.features.extend(features)
+        return output
+
+    def _some(self, x: Tensor, call: Call, rows: Tensor) -> list[Tensor]:
+        """The output, and then the features, of some clients."""
+        own = replace(
+            call,
+            tensors={name: tensor[rows] for name, tensor in call.tensors.items()},
+            mask=None if call.mask is None else call.mask[rows],
+            features=None if call.features is None else [],
+            arrays={name: array[rows] for name, array in call.arrays.items()},
+        )
+        output = self._in_groups(x[rows], own)
+        for name in self.statistics if call.updates_buffers else ():
+            call.tensors[name].data[rows] = own.tensors[name]
+        return [output, *(own.features or ())]
+
+    def _mapped(self, x: Tensor, call: Call) -> tuple[Tensor, list[Tensor]]:
+        network, buffers = self._network, self.statistics | self._constants
+        constants = {name: row_major(call.tensors[name][0]) for name in self._constants}
+        # Only weights of four axes are not in row-major order already.
+        weights = {
+            name: row_major(tensor) if tensor.ndim == 5 else tensor
+            for name, tensor in call.tensors.items()
+            if name not in buffers
+        }
+        # Copies, since a module may change its input, and a step may use the batch again.
+        samples = {name: call.arrays[name].clone() for name in network.calling.arrays}
+        samples["x"] = row_major(x).clone()
+
+        def forward(samples: Tensors, weights: Tensors) -> tuple[Tensor, list[Tensor]]:
+            unmap = Unmap(samples["x"], len(x))
+            with ExitStack() as inner:
+                inner.enter_context(self._plain.holding(weights | constants))
+                seen = inner.enter_context(
+                    nullcontext([]) if call.features is None else network.watching_head()
+                )
+                inner.enter_context(rules.Rules(unmap, call, x.shape[1], self._native))
+                if self.watcher:
+                    inner.enter_context(self.watcher(samples))
+                return network(samples), seen
+
+        with self._prepared(), training_context(x.device, call), warnings.catch_warnings():
+            # Where vmap has no rule, it loops over the clients for that one operation.
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(forward, randomness="different")(samples, weights)  # type: ignore[no-any-return]
+
+    @contextmanager
+    def _prepared(self) -> Iterator[None]:
+        """With our forward in some layers. No mapped tensor stays in the module afterwards."""
+        saved = [(vars(layer), dict(vars(layer))) for layer in self.derived]
+        for layer, forward in self._forwards:
+            vars(layer)["forward"] = forward
+        try:
+            yield
+        finally:
+            for layer, _ in self._forwards:
+                del vars(layer)["forward"]
+            for attributes, own in saved:
+                attributes.update(own)
+
+
+def _derives_weights(layer: nn.Module) -> bool:
+    """Whether torch works a weight out before each call, as for pruning or a weight norm."""
+    hooks = layer._forward_pre_hooks.values()
+    return any(type(hook).__module__.startswith("torch.nn.utils") for hook in hooks)
