@@ -10,7 +10,7 @@ from hpcfl.config.imports import forget_edited, importing_from
 from hpcfl.config.kinds import KINDS, Kind
 from hpcfl.config.model import make_builder
 from hpcfl.config.module_search import Scope
-from hpcfl.config.older import KERNELS, predates_kernels, with_kernels
+from hpcfl.config.older import OLDER_ENGINE, predates_kernels, with_engine
 from hpcfl.config.overrides import Settings, apply, leaves
 from hpcfl.config.schema import Config, roles
 from hpcfl.config.user_code import find, scope_of
@@ -185,8 +185,8 @@ def _settled(config: Config, asked: Settings, saved: Settings | None) -> list[tu
     """A value for each `auto` that follows from another option, or that was settled before."""
     values: Settings = {"partition.seed": config.seed, "client.horizon": max(1, config.rounds)}
     if saved:
-        values |= {k: v for k, v in leaves(with_kernels(saved)) if Role.SETTLED_ONCE in roles(k)}
+        values |= {k: v for k, v in leaves(with_engine(saved)) if Role.SETTLED_ONCE in roles(k)}
     elif predates_kernels(asked):
-        values[KERNELS] = "torch"
+        values |= {f"engine.{name}": value for name, value in OLDER_ENGINE.items()}
     given = dict(leaves(config.settings()))
     return [(key, value) for key, value in values.items() if given.get(key) == "auto"]

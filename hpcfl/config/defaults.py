@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcfl.config.arguments import savable
 from hpcfl.config.kinds import KINDS
-from hpcfl.config.older import with_kernels
+from hpcfl.config.older import with_engine
 from hpcfl.config.overrides import Settings
 from hpcfl.config.schema import Config
 from hpcfl.options import validate
@@ -14,7 +14,7 @@ from hpcfl.options import validate
 
 def with_defaults(saved: Mapping[str, Any]) -> Settings:
     """A saved config, with every option that has been added since as the run had it."""
-    settings = validate(Config, with_kernels(saved)).settings()
+    settings = validate(Config, with_engine(saved)).settings()
     for table, defaults in _built_in_parts(settings):
         table.update(defaults | table)
     return settings

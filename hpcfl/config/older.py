@@ -1,4 +1,4 @@
-"""Configs that version 0.1.0 saved. It had no `engine.kernels`, and used torch's."""
+"""Configs that version 0.1.0 saved. It used torch's kernels, and stacked only by tracing."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,8 @@ from hpcfl.data.partitions import PartitionOptions
 from hpcfl.options import Options
 
 KERNELS = "engine.kernels"
+OLDER_ENGINE = {"kernels": "torch", "runner": "traced"}
+"""The engine's options that it lacked, with the values that give its bits."""
 
 _ALWAYS_SAVED = {
     "engine": {"device", "precision", "stack_size", "threads", "cuda_graphs"},
@@ -16,9 +18,10 @@ _ALWAYS_SAVED = {
 }
 
 
-def with_kernels(saved: Mapping[str, Any]) -> Settings:
-    """The config in a run's folder, with the kernels that the run used."""
-    return apply(dict(saved), [(KERNELS, saved.get("engine", {}).get("kernels", "torch"))])
+def with_engine(saved: Mapping[str, Any]) -> Settings:
+    """The config in a run's folder, with the kernels and the runner that the run used."""
+    engine = OLDER_ENGINE | saved.get("engine", {})
+    return apply(dict(saved), [(f"engine.{name}", engine[name]) for name in OLDER_ENGINE])
 
 
 def with_data_options(saved: Mapping[str, Any]) -> Settings:

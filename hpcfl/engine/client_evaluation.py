@@ -105,7 +105,7 @@ def _outputs(context: Context, samples: Tensors, personal: Tensors) -> Tensor:
     """[clients, samples, ...] in and out. No client sees another's samples."""
     network = context.network
     given = {name: samples[name] for name in ("x", *network.calling.arrays)}
-    if context.runner.obstacle is None and len(samples["x"]) > 1:
+    if context.runner.name == "traced" and len(samples["x"]) > 1:
         holder, own = PlainRunner(network, None), network.tensors()
 
         def forward(given: Tensors, tensors: Tensors) -> Tensor:

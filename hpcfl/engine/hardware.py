@@ -79,9 +79,12 @@ def occupy(options: EngineOptions, world: World) -> Iterator[Hardware]:
         yield Hardware(device, dtype, low_precision, graphs, options.kernels == "native")
 
 
-def choose_stack_size(values: int, cohort: int, ranks: int, equal: bool, hardware: Hardware) -> int:
+def choose_stack_size(
+    values: int, cohort: int, ranks: int, equal: bool, hardware: Hardware, frozen: int = 0
+) -> int:
     """`values`: how many numbers a client's weights and one batch's activations come to.
 
+    `frozen` counts the weights that a stack reads once for all its clients.
     Unless the clients have `equal` work, each rank needs several stacks for the loads to balance.
     """
     if hardware.device.type == "cuda":
@@ -90,6 +93,7 @@ def choose_stack_size(values: int, cohort: int, ranks: int, equal: bool, hardwar
     else:
         # Beyond about this, a larger stack is no faster.
         budget = 96 << 20 if hardware.native else 48 << 20
+        budget += min(4 * frozen * hardware.dtype.itemsize, 1 << 30)
     most = max(1, min(budget // (values * hardware.dtype.itemsize), 256))
     # Beside the native kernels, Python's time for each step of a further stack counts for more.
     fewest = 1 if equal or ranks == 1 else 2 if hardware.native else 4

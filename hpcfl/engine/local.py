@@ -57,7 +57,7 @@ def full_gradient(stack: Stack, names: list[str]) -> Vector:
     whole = context.predictions[stack.clients]
     sizes = stack.put(np.where(whole > 0, whole, 1))
     # Where samples cannot affect each other, larger batches give the same sum sooner.
-    separate = context.runner.obstacle is None and not context.network.batch_norms()
+    separate = context.runner.name == "traced" and not context.network.batch_norms()
     order = context.feed.measuring(stack.clients, context.client, 32 if separate else 1)
     with torch.enable_grad(), stack.keyed("measuring"):
         for batch in context.feed.batches(order):

@@ -164,6 +164,10 @@ class EngineOptions(Options):
     ] = "auto"
     """`native` is hpcfl's own C, for a CPU in `float32` or `float64`. `auto` takes it if every
     rank can load it. It changes the low bits, and dropout's masks."""
+    runner: Annotated[Literal["auto", "traced", "vmap", "loop"], _OF_THE_MACHINE] = "auto"
+    """How the model is stacked. `auto` tries `traced` and then `vmap`. Under `loop`, or if the
+    named way does not suit the model, clients train one at a time. It changes the low bits, and
+    the random draws in training."""
     cuda_graphs: bool = False
     """Replay local steps as CUDA graphs, which pays with many steps a round. It needs a built-in
     algorithm, criterion and task."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hpcfl.config.older import KERNELS, with_kernels
+from hpcfl.config.older import KERNELS, with_engine
 from hpcfl.config.overrides import Settings, apply
 from hpcfl.config.request import Request
 from hpcfl.engine.options import EngineOptions
@@ -42,7 +42,7 @@ def settled_by_parent(parent: Mapping[str, Any], saved: Mapping[str, Any]) -> Se
 
     It follows its parent, but may be on a machine that cannot have the native kernels.
     """
-    kernels = with_kernels(saved or parent)["engine"]["kernels"]
+    kernels = with_engine(saved or parent)["engine"]["kernels"]
     return apply(dict(parent), [(KERNELS, kernels if saved or kernels == "torch" else "auto")])
 
 

@@ -14,11 +14,11 @@ from hpcfl.clock import Clock
 from hpcfl.config.assembly import Assembly
 from hpcfl.config.schema import Config
 from hpcfl.data.inputs import Inputs
-from hpcfl.data.store import Split, Store
+from hpcfl.data.store import Store
 from hpcfl.engine.context import Context
 from hpcfl.engine.exchange.allreduce import Allreduce
-from hpcfl.engine.feed import Feed, batch_sizes
-from hpcfl.engine.hardware import Hardware, choose_stack_size
+from hpcfl.engine.feed import Feed
+from hpcfl.engine.hardware import Hardware
 from hpcfl.engine.initial import freeze, initial_state
 from hpcfl.engine.predictions import count_predictions
 from hpcfl.engine.state import RunState
@@ -28,17 +28,14 @@ from hpcfl.experiment.finetuning import Target
 from hpcfl.experiment.model import Base, base_of, build_network
 from hpcfl.experiment.pretraining import Pretraining
 from hpcfl.experiment.progress import Display
+from hpcfl.experiment.stacks import choose_runner, size_stacks
 from hpcfl.experiment.trial import try_model
 from hpcfl.memory import LARGE_MODEL, unmap_large_blocks
 from hpcfl.models.discovery import blaming_the_model
 from hpcfl.models.network import Network
 from hpcfl.models.snapshot import snapshot
 from hpcfl.mpi.world import World
-from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.checks import redefines
 from hpcfl.runs.run import Run
-from hpcfl.stacking.call import Runner
-from hpcfl.stacking.runner import StackedRunner, make_runner
 
 _CLIENTS_DESCRIBED = 100
 
@@ -82,8 +79,9 @@ def set_up(
         context, state = build_engine(assembly, network, source, hardware, world, clock)
         try_model(config, context, source)
         _announce(config, context, display)
-        if config.engine.stack_size == "auto":
-            config = assembly.with_engine(stack_size=context.stack_size).config
+        chosen = {"stack_size": context.stack_size, "runner": context.runner.name}
+        settled = {k: value for k, value in chosen.items() if getattr(config.engine, k) == "auto"}
+        config = assembly.with_engine(**settled).config
         pretraining = Pretraining(config, context, state, source, initial_weights, display)
     network.module.to(hardware.device)
     task, probed = assembly.parts.task, bool(pretraining and config.evaluate.probe_every)
@@ -109,10 +107,10 @@ def build_engine(
     if not any(p.requires_grad for p in network.module.parameters()):
         raise InputError("model.name: the model has no parameter that trains; unfreeze some")
     with blaming_the_model("in training"):
-        clients, runner = len(train.sizes), make_runner(network, hardware.native)
+        clients, runner = len(train.sizes), choose_runner(config, network, train, hardware)
     network.module.to(hardware.device)
     feed = Feed(train, network.inputs, hardware, clock)
-    stack_size = world.first(lambda: _stack_size(assembly, network, runner, train, hardware, world))
+    stack_size = world.first(lambda: size_stacks(assembly, network, runner, train, hardware, world))
     state, traffic = initial_state(
         parts, network, config.client, clients, config.seed, hardware, world, clock
     )
@@ -139,29 +137,6 @@ def build_engine(
         frozen=frozen,
     )
     return context, state
-
-
-def _stack_size(
-    assembly: Assembly,
-    network: Network,
-    runner: Runner,
-    train: Split,
-    hardware: Hardware,
-    world: World,
-) -> int:
-    config = assembly.config
-    if not isinstance(runner, StackedRunner):
-        return 1
-    if config.engine.stack_size != "auto":
-        return config.engine.stack_size
-    values = sum(p.numel() for p in network.module.parameters() if p.requires_grad)
-    samples = int(batch_sizes(train.sizes, config.client).max())
-    values += samples * (math.prod(network.inputs.shape) + runner.stored)
-    if redefines(assembly.parts.algorithm, Algorithm, "loss"):
-        values *= 3  # A penalty on the gradient keeps the backward pass in memory too.
-    equal = bool(config.client.steps) or train.sizes.max() <= 1.25 * train.sizes.mean()
-    cohort = config.server.cohort_size(len(train.sizes))
-    return choose_stack_size(values, cohort, world.size, equal, hardware)
 
 
 def _announce(config: Config, context: Context, display: Display) -> None:

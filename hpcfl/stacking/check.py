@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from hpcfl.data.inputs import LENGTH, Inputs
 from hpcfl.memory import give_back
 from hpcfl.models.network import Network
+from hpcfl.models.restoring import undisturbed
 from hpcfl.models.seeding import seeded
 from hpcfl.parts.vector import copied
 from hpcfl.stacking.call import Call, Runner
@@ -46,6 +47,10 @@ def check_traced(network: Network, stack: Callable[[Network], Runner]) -> None:
 
 def check_mapped(network: Network, native: bool, batch_size: int) -> int:
     """The same for vmap, after a survey. Returns how many values a sample writes to memory."""
+    for name, layer in network.module.named_modules():  # A copy of a parameter loses its hooks.
+        hooked = any(p._backward_hooks for p in layer.parameters(recurse=False))
+        if hooked or layer._backward_hooks or layer._backward_pre_hooks:
+            raise NotStackable(f"the layer {name or type(layer).__name__} has a hook on a gradient")
     check = _Check(network)
     with torch.no_grad():
         for layer in check.network.module.modules():
@@ -70,6 +75,22 @@ def check_mapped(network: Network, native: bool, batch_size: int) -> int:
     runner.watcher = lambda _: FixedDraws()
     check.compare(runner, _TOLERANCE_IN_FLOAT32 if findings.has_float32 else _TOLERANCE)
     return findings.stored
+
+
+def try_mapped(network: Network, native: bool, low_precision: torch.dtype | None) -> None:
+    """One step as in training, with real random draws and in the run's own precision."""
+    with undisturbed(network.module), _refusing_errors():
+        runner = VmapRunner(network, native)
+        runner.watcher = nullcontext
+        weights = [p for p in network.module.parameters() if p.requires_grad]
+        tensors = {
+            name: tensor[None]
+            for name, tensor in network.tensors().items()
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+        }
+        arrays = {name: array[None] for name, array in network.examples(2).items()}
+        output = runner(arrays["x"], Call(tensors, low_precision=low_precision, arrays=arrays))
+        torch.autograd.grad(output.sum(), weights, allow_unused=True)
 
 
 class _Check:

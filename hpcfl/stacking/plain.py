@@ -65,10 +65,10 @@ def _keeping_activations() -> Iterator[None]:
 @contextmanager
 def training_context(device: torch.device, call: Call) -> Iterator[None]:
     """What a module's own forward runs in."""
+    low = torch.autocast(device.type, call.low_precision) if call.low_precision else nullcontext()
     # The fused attention kernels have no second derivative, and on a GPU do not repeat their bits.
-    with _keeping_activations(), sdpa_kernel(SDPBackend.MATH):
-        with torch.autocast(device.type, call.low_precision) if call.low_precision else nullcontext():
-            yield
+    with _keeping_activations(), sdpa_kernel(SDPBackend.MATH), low:
+        yield
 
 
 class PlainRunner:

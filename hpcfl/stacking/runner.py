@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from hpcfl.errors import is_out_of_memory
 from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
 from hpcfl.stacking.call import Call, Runner
-from hpcfl.stacking.check import check_mapped, check_traced
+from hpcfl.stacking.check import check_mapped, check_traced, try_mapped
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.plain import PlainRunner, refuse_drifting_frozen_parameters, set_mode
 from hpcfl.stacking.program import Program
@@ -33,7 +34,11 @@ class StackedRunner:
 
 
 def make_runner(
-    network: Network, native: bool = False, ways: Sequence[str] = WAYS, batch_size: int = 32
+    network: Network,
+    native: bool = False,
+    ways: Sequence[str] = WAYS,
+    batch_size: int = 32,
+    low_precision: torch.dtype | None = None,
 ) -> Runner:
     """The first of the `ways` that suits, or else the loop. The network must be on the host."""
     with seeded(0):
@@ -43,7 +48,9 @@ def make_runner(
         with seeded(0):
             try:
                 if way == "vmap":
-                    return VmapRunner(network, native, check_mapped(network, native, batch_size))
+                    stored = check_mapped(network, native, batch_size)
+                    try_mapped(network, native, low_precision)
+                    return VmapRunner(network, native, stored)
                 check_traced(network, lambda copy: StackedRunner(copy, native))
                 return StackedRunner(network, native)
             except NotStackable as reason:

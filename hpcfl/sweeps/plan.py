@@ -12,7 +12,7 @@ from typing import Any
 
 from hpcfl.config.assembly import Assembly, assemble
 from hpcfl.config.defaults import without_defaults
-from hpcfl.config.older import predates_kernels
+from hpcfl.config.older import OLDER_ENGINE, predates_kernels
 from hpcfl.config.overrides import Settings, data_tables, leaves
 from hpcfl.config.request import Request, add_object, make_request
 from hpcfl.config.schema import without
@@ -60,8 +60,9 @@ def check(points: Sequence[Point], out: Path) -> list[SweepRun]:
         config = dict(leaves(assembly.config.settings()))
         # Without defaults, so that an option added to hpcfl later renames no folder.
         chosen = without(Role.IGNORED, without_defaults(assembly.config))
-        if predates_kernels(request.settings):  # Its kernels are no choice of the user's.
-            del chosen["engine"]["kernels"]
+        if predates_kernels(request.settings):  # Those values are no choice of the user's.
+            for name in OLDER_ENGINE.keys() - request.settings["engine"].keys():
+                del chosen["engine"][name]
         probes = assembly.config.evaluate.probe_every
         entry = Entry(
             folder=f"{RUNS}/{_name(config, chosen)}",

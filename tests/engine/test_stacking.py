@@ -163,7 +163,7 @@ STACKABLE = {
     "in place, with the result used": lambda: Net(residual, conv=nn.Conv2d(4, 4, 1)),
     "dropout of everything": lambda: Net(lambda x, m: x + m.drop(x.tanh()), drop=nn.Dropout(1.0)),
 }
-UNSTACKABLE = {
+UNTRACEABLE = {
     "softmax works across": lambda: Net(lambda x, m: x.softmax(0)),
     "mean does not keep": lambda: Net(lambda x, m: x - x.mean(0)),
     "depends on the size of the batch": lambda: Net(lambda x, m: x / x.size(0)),
@@ -187,6 +187,19 @@ UNSTACKABLE = {
     ),
     "forward replaced": replaced_forward,
 }
+ALONE = {
+    "softmax works across": "because forward mixes the samples of a batch",
+    "mean does not keep": "because forward mixes the samples of a batch, in mean",
+    "depends on the size of the batch": "because its stacked form gives other results",
+    "view does not keep": "because forward mixes the samples of a batch",
+    "cannot be traced": "because forward branches on a tensor's value",
+    "flip is not on the list": "because its stacked form gives other results",
+    "add overwrites": "because forward overwrites a tensor, and then reads a reshaped form",
+    "changes conv.weight": "because forward changes conv.weight",
+    "conv.weight outside its layer": "because forward changes conv.weight",
+    "norm.num_batches_tracked outside": "num_batches_tracked outside its layer",
+}
+"""Why vmap cannot stack these either."""
 
 
 def weights(out, make, *overrides):
@@ -220,11 +233,17 @@ def test_a_stack_trains_like_the_plain_module(name, method, tmp_path, capsys):
     assert "in stacks of up to 3" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("reason", UNSTACKABLE)
-def test_an_unsafe_module_trains_alone_and_the_log_says_why(reason, tmp_path, capsys):
-    trains_like_the_plain_loop(tmp_path, UNSTACKABLE[reason], scale=50)
+@pytest.mark.parametrize("reason", UNTRACEABLE)
+def test_tracing_refuses_an_unsafe_module_and_the_log_says_why(reason, tmp_path, capsys):
+    weights(tmp_path, UNTRACEABLE[reason], "rounds=0", "engine.runner=traced")
     log = capsys.readouterr().out
-    assert "one at a time" in log and reason in log
+    assert "one at a time, because engine.runner is traced, and" in log and reason in log
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_a_module_that_cannot_be_traced_goes_to_vmap_or_trains_alone(name, tmp_path, capsys):
+    trains_like_the_plain_loop(tmp_path, UNTRACEABLE[name], scale=50)
+    assert ALONE.get(name, "the model is stacked by vmap") in capsys.readouterr().out
 
 
 def test_a_module_that_draws_for_itself_trains_alone(tmp_path, capsys):
@@ -345,7 +364,8 @@ def test_the_check_sees_a_wrong_buffer(wrong, padded, tmp_path, monkeypatch, cap
             return y
 
     monkeypatch.setitem(layers.LAYERS, nn.BatchNorm2d, Careless)
-    trains_like_the_plain_loop(tmp_path, lambda: through(nn.BatchNorm2d(4)))
+    engine = {"runner": "traced"}
+    trains_like_the_plain_loop(tmp_path, lambda: through(nn.BatchNorm2d(4)), engine=engine)
     assert f"{wrong}, in training mode" in capsys.readouterr().out
 
 
@@ -374,7 +394,7 @@ def test_dropout_is_on_in_training_and_differs_between_clients(layer, tmp_path):
     assert 0.35 < (dropped[0] == dropped[1]).float().mean() < 0.65
 
 
-@pytest.mark.parametrize("make", [STACKABLE["batch norm"], UNSTACKABLE["PReLU"]])
+@pytest.mark.parametrize("make", [STACKABLE["batch norm"], UNTRACEABLE["PReLU"]])
 def test_bfloat16_stays_near_float32_and_saves_float32(make, tmp_path):
     options = ("algorithm.name=fedgtst", "client.lr=0.01", "client.batch_size=12")
     full = weights(tmp_path / "full", make, *options, "engine.precision=float32")

@@ -37,8 +37,9 @@ def choose_strategy(
 ) -> Strategy:
     """Not `for_the_round`: a method trains a copy, and will read its weights."""
     name = type(algorithm).__name__
-    if runner.obstacle:
-        return Strategy(GeneralStep, "the model is not stacked")
+    if runner.name != "traced":
+        how = "stacked by vmap" if runner.name == "vmap" else "not stacked"
+        return Strategy(GeneralStep, f"the model is {how}")
     if hardware.graphs:
         # A graph repeats kernels, not Python, and only our own parts are known to need none.
         for part in (algorithm, parts.criterion, parts.task):

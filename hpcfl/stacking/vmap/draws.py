@@ -12,7 +12,10 @@ from hpcfl.stacking.tracing import name_of
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 _DROPOUT_AT = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
 """The place of the argument `dropout_p`."""
-DRAWS = ("rand", "randn", "rand_like", "randn_like", "bernoulli", "bernoulli_", "normal_", "uniform_")
+DRAWS = (
+    *("rand", "randn", "rand_like", "randn_like"),
+    *("bernoulli", "bernoulli_", "normal_", "uniform_"),
+)
 """These draw for each value alike, so padding leaves their distribution as it is."""
 
 

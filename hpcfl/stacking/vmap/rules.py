@@ -61,6 +61,12 @@ class Rules(TorchFunctionMode):
             return function(self._agreed(args[0]))
         return function(*args, **kwargs or {})
 
+    def view(self, input: Tensor, *shape: Any, **named: Any) -> Tensor:
+        """A stack may lie otherwise in memory. The survey refuses a module that could tell."""
+        if named or isinstance(shape[0], torch.dtype):
+            return input.view(*shape, **named)
+        return input.reshape(*shape)
+
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if _is_frozen(weight) or weight.ndim != 2:
             return F.linear(input, weight, bias)
@@ -128,7 +134,8 @@ class Rules(TorchFunctionMode):
             starts = torch.arange(0, len(table) * rows, rows, device=tokens.device)
             places = tokens + starts.view(-1, *[1] * (tokens.ndim - 1))
             # A token past the end must fail, not find the next client's row.
-            found = F.embedding(places.where(tokens.clamp(0, rows - 1) == tokens, -1), table.flatten(0, 1))
+            places = places.where(tokens.clamp(0, rows - 1) == tokens, -1)
+            found = F.embedding(places, table.flatten(0, 1))
             if padding_idx is None:
                 return found
             return found.where((tokens != padding_idx % rows)[..., None], found.detach())
@@ -189,6 +196,8 @@ def _pair(sides: Any) -> tuple[int, int]:
 
 _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: lambda _, tensor: tensor.detach(),  # type: ignore[attr-defined]
+    Tensor.view: Rules.view,
+    Tensor.view_as: lambda _, tensor, other: tensor.reshape_as(other),
     F.linear: Rules.linear,
     F.conv1d: Rules.conv1d,
     F.conv2d: Rules.conv2d,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hpcfl.errors import is_out_of_memory
 from hpcfl.models.network import Network, row_major
 from hpcfl.stacking.call import Call
 from hpcfl.stacking.layers import BatchNorm
@@ -35,7 +36,7 @@ class VmapRunner:
         self.stored = stored
         """How many values one sample of full length writes to memory."""
         self.watcher: Watcher | None = None
-        """For the start-up check."""
+        """For the start-up check, which must also see every error."""
         self._network, self._native, self._plain = network, native, PlainRunner(network, None)
         names = {id(tensor): name for name, tensor in network.tensors().items()}
         layers = [layer for layer in network.module.modules() if "forward" not in vars(layer)]
@@ -51,7 +52,7 @@ class VmapRunner:
         self.statistics = {names[id(buffer)] for norm in norms for buffer in norm.buffers()}
         """The buffers that differ between clients. Nothing writes to the others."""
         self._constants = dict(network.module.named_buffers()).keys() - self.statistics
-        self.derived = [layer for layer in network.module.modules() if _derives_weights(layer)]
+        self._derived = [layer for layer in network.module.modules() if _derives_weights(layer)]
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:
         if len(x) == 1 and call.mask is None and not self.watcher:
@@ -62,24 +63,32 @@ class VmapRunner:
     def _in_groups(self, x: Tensor, call: Call) -> Tensor:
         """Where forward branches on the lengths of texts, clients that agree go together."""
         statistics = {name: call.tensors[name].clone() for name in self.statistics}
+        tensors, run = {**call.tensors, **statistics}, self._in_groups
         try:
-            output, features = self._mapped(x, replace(call, tensors={**call.tensors, **statistics}))
+            output, features = self._mapped(x, replace(call, tensors=tensors))
         except rules.Disagreement as disagreement:
             groups = disagreement.groups
+        except Exception as error:
+            if self.watcher or is_out_of_memory(error):
+                raise
+            # Either vmap cannot do what this batch needs, or the module will show its own fault.
+            groups, run = [[row] for row in range(len(x))], self._alone
         else:
             for name in statistics if call.updates_buffers else ():
                 call.tensors[name].data.copy_(statistics[name])
             if call.features is not None:
                 call.features.extend(features)
             return output
-        parts = [self._some(x, call, torch.tensor(group, device=x.device)) for group in groups]
+        parts = [self._some(run, x, call, torch.tensor(group, device=x.device)) for group in groups]
         order = torch.tensor([row for group in groups for row in group], device=x.device).argsort()
         output, *features = (torch.cat(pieces)[order] for pieces in zip(*parts, strict=True))
         if call.features is not None:
             call.features.extend(features)
         return output
 
-    def _some(self, x: Tensor, call: Call, rows: Tensor) -> list[Tensor]:
+    def _some(
+        self, run: Callable[[Tensor, Call], Tensor], x: Tensor, call: Call, rows: Tensor
+    ) -> list[Tensor]:
         """The output, and then the features, of some clients."""
         own = replace(
             call,
@@ -88,10 +97,23 @@ class VmapRunner:
             features=None if call.features is None else [],
             arrays={name: array[rows] for name, array in call.arrays.items()},
         )
-        output = self._in_groups(x[rows], own)
+        output = run(x[rows], own)
         for name in self.statistics if call.updates_buffers else ():
             call.tensors[name].data[rows] = own.tensors[name]
         return [output, *(own.features or ())]
+
+    def _alone(self, x: Tensor, call: Call) -> Tensor:
+        """One client through the plain module. Its padding samples get its first one's results."""
+        width, seen = x.shape[1], list[Tensor]()
+        count = width if call.mask is None else int(call.mask.sum())
+        arrays = {name: array[:, :count] for name, array in call.arrays.items()}
+        own = replace(call, arrays=arrays, features=None if call.features is None else seen)
+        output = self._plain(x[:, :count], own)
+        places = torch.arange(width, device=x.device)
+        places = places.where(places < count, 0)
+        if call.features is not None:
+            call.features.extend(features[:, places] for features in seen)
+        return output[:, places]
 
     def _mapped(self, x: Tensor, call: Call) -> tuple[Tensor, list[Tensor]]:
         network, buffers = self._network, self.statistics | self._constants
@@ -126,7 +148,7 @@ class VmapRunner:
     @contextmanager
     def _prepared(self) -> Iterator[None]:
         """With our forward in some layers. No mapped tensor stays in the module afterwards."""
-        saved = [(vars(layer), dict(vars(layer))) for layer in self.derived]
+        saved = [(vars(layer), dict(vars(layer))) for layer in self._derived]
         for layer, forward in self._forwards:
             vars(layer)["forward"] = forward
         try:

@@ -5,12 +5,10 @@ runs the module's Python once for all clients. So the module must treat each sam
 over padding, and keep nothing from one call to the next.
 """
 
-import enum
 import gc
 import pickle
 import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,48 +16,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from hpcfl.data.inputs import LENGTH
 from hpcfl.models.network import Network
 from hpcfl.stacking.operations import NotStackable
-from hpcfl.stacking.tracing import FACTS, name_of, random_states
-from hpcfl.stacking.vmap import rules
-from hpcfl.stacking.vmap.draws import DRAWS, FixedDraws
+from hpcfl.stacking.tracing import random_states
 from hpcfl.stacking.vmap.runner import Tensors, VmapRunner
+from hpcfl.stacking.vmap.watch import Watch, leaves
 
 Run = Callable[[Tensors, bool], Tensor]
 """From samples, and whether to train, to the runner's output for a stack of one client."""
 
 _BUDGET = 1 << 25
 """The most activations of a trial with a large batch or a long text."""
-_TAKE_ONLY_A_FORM = ("to", "type_as", "expand_as", "view_as", "reshape_as")
-"""Of each argument but the first, these read no value."""
-_VIEWS = (
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "to"),
-    *("transpose", "permute", "T", "mT", "__getitem__", "chunk", "split", "unbind"),
-)
 _MIXES = "forward mixes the samples of a batch"
-
-
-class _From(enum.Flag):
-    """What a tensor was worked out from."""
-
-    CONSTANTS = 0
-    LENGTHS = enum.auto()
-    SAMPLES = enum.auto()
-    WEIGHTS = enum.auto()
-    DRAWS = enum.auto()
-
-
-@dataclass(frozen=True)
-class _Operation:
-    name: str
-    settings: list[Any]
-    """Its arguments that are no tensors."""
-    sizes: list[int]
-    """Of its results that come from the samples."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +41,6 @@ class Findings:
 
 def survey(network: Network, runner: VmapRunner, run: Run, batch_size: int) -> Findings:
     """Raises NotStackable. The network is a copy, in float64."""
-    for name, layer in network.module.named_modules():
-        hooked = any(p._backward_hooks for p in layer.parameters(recurse=False))
-        if hooked or layer._backward_hooks or layer._backward_pre_hooks:
-            raise NotStackable(f"the layer {name or type(layer).__name__} has a hook on a gradient")
     trials = _Trials(network, runner, run)
     for training in (False, True):
         three = network.examples(3)
@@ -97,19 +62,21 @@ class _Trials:
     def __init__(self, network: Network, runner: VmapRunner, run: Run) -> None:
         self._network, self._runner, self._run = network, runner, run
 
-    def watch(self, samples: Tensors, training: bool) -> "_Watch":
-        watch = _Watch(self._network, self._runner.statistics, len(samples["x"]))
+    def watch(self, samples: Tensors, training: bool) -> Watch:
+        watch = Watch(self._network, self._runner.statistics, len(samples["x"]))
         self._runner.watcher, before = watch.following, random_states()
         watch.output = self._run(samples, training).detach()[0]
         if watch.fault:  # The module may have caught it.
             raise watch.fault
         if random_states() != before:
             raise NotStackable("forward draws random numbers of its own")
-        if watch.has_survivors() and (gc.collect(), watch.has_survivors())[1]:
+        if watch.has_survivors():
+            gc.collect()  # They may only be in a cycle of references.
+        if watch.has_survivors():
             raise NotStackable("forward keeps a tensor from one call to the next")
         return watch
 
-    def with_one_sample(self, three: "_Watch", training: bool) -> None:
+    def with_one_sample(self, three: Watch, training: bool) -> None:
         samples = self._network.examples(1)
         if self._network.inputs.ragged:  # A lone text has no padding, and forward may notice.
             thrice = {name: torch.cat([array] * 3) for name, array in samples.items()}
@@ -125,9 +92,9 @@ class _Trials:
         if samples["x"].is_floating_point():
             x = samples["x"].clone()
             x[[0, 2]] = torch.nan
-            if self.watch(samples | {"x": x}, training).output[1].isnan().any():
-                if not self.watch(samples, training).output[1].isnan().any():
-                    raise NotStackable(_MIXES)
+            spoilt = self.watch(samples | {"x": x}, training).output[1].isnan()
+            if spoilt.any() and (spoilt & ~self.watch(samples, training).output[1].isnan()).any():
+                raise NotStackable(_MIXES)
 
     def with_more_padding(self, stored: int) -> int:
         """Returns what a sample stores, now for the full length."""
@@ -142,7 +109,7 @@ class _Trials:
         return ours.stored * full // long
 
 
-def _require_alike(first: "_Watch", second: "_Watch") -> None:
+def _require_alike(first: Watch, second: Watch) -> None:
     """For two sizes of batch: the same operations, on tensors that grow in proportion."""
 
     def in_proportion(a: Any, b: Any) -> bool:
@@ -159,96 +126,6 @@ def _require_alike(first: "_Watch", second: "_Watch") -> None:
         raise NotStackable("forward depends on the size of the batch")
 
 
-class _Watch(TorchFunctionMode):
-    """Follows what each tensor of one forward pass comes from."""
-
-    output: Tensor
-
-    def __init__(self, network: Network, statistics: set[str], samples: int) -> None:
-        super().__init__()
-        self._network, self._statistics, self.samples = network, statistics, samples
-        self._origins: Any = WeakIdKeyDictionary()
-        self._forbidden: dict[int, str] = {}
-        self.operations: list[_Operation] = []
-        self.stored, self.has_float32 = 0, False
-        self.fault: NotStackable | None = None
-
-    @contextmanager
-    def following(self, samples: Tensors) -> Iterator[None]:
-        """Inside vmap, when the module holds the mapped weights."""
-        own = self._network.tensors()
-        for name, array in samples.items():
-            self._origins[array] = _From.LENGTHS if name == LENGTH else _From.SAMPLES
-        for _, weight in self._network.module.named_parameters():
-            if not isinstance(weight, nn.Parameter):
-                self._origins[weight] = _From.WEIGHTS
-        self._forbidden = {id(own[name]): name for name in self._statistics}
-        versions = {name: tensor._version for name, tensor in own.items()}
-        with FixedDraws(), self:
-            yield
-        now = self._network.tensors()
-        for name in own.keys() | now.keys():
-            if own.get(name) is not now.get(name) or own[name]._version != versions[name]:
-                raise NotStackable(f"forward changes {name}")
-
-    def has_survivors(self) -> bool:
-        return any(origin is not _From.LENGTHS for origin in self._origins.values())
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = name_of(function), kwargs or {}
-        if name in FACTS:
-            return function(*args, **kwargs)
-        given, origin = list(_leaves((args, kwargs))), _From.CONSTANTS
-        tensors = [value for value in given if isinstance(value, Tensor)]
-        if name in DRAWS:
-            origin = _From.DRAWS
-        elif not (name.startswith("new_") or name.endswith("_like")):
-            for tensor in tensors[: 1 if name in _TAKE_ONLY_A_FORM else None]:
-                origin |= self._origins.get(tensor, _From.CONSTANTS)
-        self._inspect(function, name, tensors, origin)
-        # The runner keeps padding out of BatchNorm's statistics, so that mixing does no harm.
-        result = args[1] * 1 if function is rules.batch_norm else function(*args, **kwargs)
-        if origin:
-            written = tensors[:1] if name == "__setitem__" else _leaves(result)
-            settings = [v for v in given if isinstance(v, int | float | str) and v == v]
-            self._note(name, settings, [t for t in written if isinstance(t, Tensor)], origin)
-        return result
-
-    def _inspect(self, function: Any, name: str, tensors: list[Tensor], origin: _From) -> None:
-        fault = None
-        if statistic := next(filter(None, (self._forbidden.get(id(t)) for t in tensors)), None):
-            fault = f"forward reads or changes {statistic} outside its layer"
-        elif function in rules.READS and origin & ~_From.LENGTHS:
-            fault = "forward branches on the value of a tensor, or takes a Python number from one"
-        elif name in ("requires_grad", "grad_fn", "__set__") and origin:
-            fault = "forward asks whether a tensor has a gradient, or replaces its data"
-        if fault:
-            self.fault = NotStackable(fault)
-            raise self.fault
-
-    def _note(self, name: str, settings: list[Any], results: list[Tensor], origin: _From) -> None:
-        for tensor in results:
-            self._origins[tensor] = origin | self._origins.get(tensor, _From.CONSTANTS)
-        of_samples = results if _From.SAMPLES in origin else []
-        self.operations.append(_Operation(name, settings, [t.numel() for t in of_samples]))
-        self.stored += 0 if name in _VIEWS else sum(t.numel() for t in of_samples)
-        self.has_float32 |= any(t.dtype == torch.float32 for t in of_samples)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for member in value:
-            yield from _leaves(member)
-    else:
-        yield value
-
-
 def _attributes(module: nn.Module) -> list[Any]:
     """The plain values in a module's own attributes, in a form that can be compared."""
 
@@ -263,4 +140,4 @@ def _attributes(module: nn.Module) -> list[Any]:
 
     built_in = vars(nn.Module())
     own = [v for layer in module.modules() for k, v in vars(layer).items() if k not in built_in]
-    return [plain(value) for value in _leaves(own)]
+    return [plain(value) for value in leaves(own)]

@@ -1,0 +1,81 @@
+"""How a run stacks its clients: by which runner, and how many at a time."""
+
+import math
+
+import numpy as np
+
+from hpcfl.config.assembly import Assembly
+from hpcfl.config.schema import Config
+from hpcfl.data.inputs import LENGTH
+from hpcfl.data.store import Split
+from hpcfl.engine.feed import batch_sizes
+from hpcfl.engine.hardware import Hardware, choose_stack_size
+from hpcfl.models.network import Network
+from hpcfl.mpi.world import World
+from hpcfl.parts.algorithm import Algorithm
+from hpcfl.parts.checks import redefines
+from hpcfl.stacking.call import Runner
+from hpcfl.stacking.runner import WAYS, make_runner
+
+_LENGTHS_SEEN = 1000
+
+
+def choose_runner(config: Config, network: Network, train: Split, hardware: Hardware) -> Runner:
+    asked, ways, limit = config.engine.runner, list(WAYS), None
+    if asked != "auto":
+        ways, limit = [way for way in WAYS if way == asked], f"engine.runner is {asked}"
+    elif limit := _why_alone(config, network, hardware):
+        ways.remove("vmap")  # It would only make the start slower.
+    batch_size = _widest_batch(config, train)
+    runner = make_runner(network, hardware.native, ways, batch_size, hardware.low_precision)
+    if runner.name == "loop" and limit:
+        cause = runner.obstacle if asked != "auto" else None
+        runner.obstacle = f"{limit}, and {cause}" if cause else limit
+    return runner
+
+
+def size_stacks(
+    assembly: Assembly,
+    network: Network,
+    runner: Runner,
+    train: Split,
+    hardware: Hardware,
+    world: World,
+) -> int:
+    config = assembly.config
+    if runner.name == "loop":
+        return 1
+    if config.engine.stack_size != "auto":
+        return config.engine.stack_size
+    each = math.prod(network.inputs.shape) + runner.stored
+    if network.inputs.ragged and network.inputs.trims and hardware.device.type == "cpu":
+        # There the budget is for speed and no limit, so a usual batch's length counts.
+        rows = np.unique(np.linspace(0, len(train) - 1, _LENGTHS_SEEN).astype(int))
+        usual = np.quantile(train.take(LENGTH, rows), 0.95)
+        each = math.ceil(each * usual / network.inputs.shape[0])
+    values = _count(network, trains=True) + each * _widest_batch(config, train)
+    if redefines(assembly.parts.algorithm, Algorithm, "loss"):
+        values *= 3  # A penalty on the gradient keeps the backward pass in memory too.
+    equal = bool(config.client.steps) or train.sizes.max() <= 1.25 * train.sizes.mean()
+    cohort = config.server.cohort_size(len(train.sizes))
+    frozen = _count(network, trains=False) if runner.name == "vmap" else 0
+    return choose_stack_size(values, cohort, world.size, equal, hardware, frozen)
+
+
+def _why_alone(config: Config, network: Network, hardware: Hardware) -> str | None:
+    """Why a stack will hold one client, whatever the model does."""
+    if config.engine.stack_size == 1:
+        return "engine.stack_size is 1"
+    if config.engine.stack_size == "auto" and hardware.device.type == "cpu":
+        weights, frozen = _count(network, trains=True), _count(network, trains=False)
+        if choose_stack_size(weights, 2, 1, True, hardware, frozen) == 1:
+            return "a stack of so large a model is no faster on a CPU"
+    return None
+
+
+def _widest_batch(config: Config, train: Split) -> int:
+    return int(batch_sizes(train.sizes, config.client).max())
+
+
+def _count(network: Network, trains: bool) -> int:
+    return sum(p.numel() for p in network.module.parameters() if p.requires_grad == trains)
