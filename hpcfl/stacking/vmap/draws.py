@@ -36,7 +36,7 @@ class FixedDraws(TorchFunctionMode):
             if name == "bernoulli":
                 return torch.ones_like(args[0])
             ones = torch.ones_like if name.endswith("like") else torch.ones
-            return 0.75 * ones(*args, **kwargs)  # type: ignore[operator]
+            return 0.75 * ones(*args, **kwargs)
         return function(*args, **kwargs)
 
 

@@ -49,14 +49,13 @@ def forward(unmap: Unmap, module: nn.RNNBase, given: Any, hx: Any, weights: list
     else:
         first = _permuted(list(hx) if is_lstm else [hx], given.sorted_indices if packed else None)
 
-    def stacked(*tensors: Any) -> tuple[Tensor, ...]:
-        x, real, *others = (None if t is None else unmap.each(t) for t in tensors)
+    def stacked(real: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
         # A state passes through many steps, so it keeps the weights' precision.
+        x, *others = (unmap.each(tensor.to(tensors[-1].dtype)) for tensor in tensors)
         with torch.autocast(x.device.type, enabled=False):
-            x, *others = (t.to(others[-1].dtype) for t in (x, *others))
             return _layers(module, x, real, others[: len(first)], others[len(first) :])
 
-    y, *last = unmap(stacked, x, real, *first, *weights)
+    y, *last = unmap(stacked, real, x, *first, *weights)
     last = _permuted(last, given.unsorted_indices if packed else None)
     y = given._replace(data=y) if packed else y.transpose(0, 1) if swaps else y
     return y, tuple(last) if is_lstm else last[0]

@@ -22,6 +22,8 @@ from hpcfl.stacking.vmap.unmapped import Unmap
 
 READS = (Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__index__, Tensor.__float__)
 """They turn a tensor into a Python number, on which forward may branch."""
+_through_modes: Any = torch.overrides.handle_torch_function
+"""It shows a function of ours to the active modes as if it were one of torch's."""
 
 
 class Disagreement(BaseException):
@@ -36,13 +38,13 @@ class Disagreement(BaseException):
 
 def batch_norm(layer: BatchNorm, x: Tensor) -> Tensor:
     """Takes the place of a BatchNorm layer's forward."""
-    return torch.overrides.handle_torch_function(batch_norm, (x,), layer, x)  # type: ignore[no-any-return]
+    return _through_modes(batch_norm, (x,), layer, x)
 
 
 def run_recurrent(module: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     """Takes the place of a recurrent layer's forward."""
     weights = [getattr(module, name) for name in module._flat_weights_names]
-    return torch.overrides.handle_torch_function(run_recurrent, weights, module, input, hx, weights)
+    return _through_modes(run_recurrent, weights, module, input, hx, weights)
 
 
 class Rules(TorchFunctionMode):
@@ -140,14 +142,14 @@ class Rules(TorchFunctionMode):
                 return found
             return found.where((tokens != padding_idx % rows)[..., None], found.detach())
 
-        return self._unmap(look_up, input, weight)  # type: ignore[no-any-return]
+        return self._unmap(look_up, input, weight)
 
     def dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
         if not (self._native and training and p) or inplace:
             return F.dropout(input, p, training, inplace)
-        return self._unmap(lambda x: dropout(self._unmap.each(x), p), input)  # type: ignore[no-any-return]
+        return self._unmap(lambda x: dropout(self._unmap.each(x), p), input)
 
     def batch_norm(self, layer: BatchNorm, x: Tensor) -> Tensor:
         layer.module._check_input_dim(x)
@@ -157,7 +159,7 @@ class Rules(TorchFunctionMode):
             mask = mask.repeat_interleave(len(x) // self._samples, 1)
         call = Call(self._call.tensors, mask, self._call.training, self._call.updates_buffers)
         call.low_precision = self._call.low_precision
-        return self._unmap(lambda x: layer(call, self._unmap.each(x)), x)  # type: ignore[no-any-return]
+        return self._unmap(lambda x: layer(call, self._unmap.each(x)), x)
 
     def recurrent(self, module: nn.RNNBase, input: Any, hx: Any, weights: list[Tensor]) -> Any:
         return recurrent.forward(self._unmap, module, input, hx, weights)
@@ -169,7 +171,7 @@ class Rules(TorchFunctionMode):
             each = (None if t is None else self._unmap.each(t.to(low or t.dtype)) for t in stacked)
             return product(*each)
 
-        return self._unmap(for_each, *operands)  # type: ignore[no-any-return]
+        return self._unmap(for_each, *operands)
 
     def _agreed(self, tensor: Tensor) -> Tensor:
         """Its value, outside vmap, if that is the same for all clients."""

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +47,7 @@ class VmapRunner:
         ] + [
             (layer, functools.partial(rules.run_recurrent, layer))
             for layer in layers
-            if type(layer).forward in _RECURRENT
+            if isinstance(layer, nn.RNNBase) and type(layer).forward in _RECURRENT
         ]
         self.statistics = {names[id(buffer)] for norm in norms for buffer in norm.buffers()}
         """The buffers that differ between clients. Nothing writes to the others."""
@@ -132,9 +132,7 @@ class VmapRunner:
             unmap = Unmap(samples["x"], len(x))
             with ExitStack() as inner:
                 inner.enter_context(self._plain.holding(weights | constants))
-                seen = inner.enter_context(
-                    nullcontext([]) if call.features is None else network.watching_head()
-                )
+                seen = [] if call.features is None else inner.enter_context(network.watching_head())
                 inner.enter_context(rules.Rules(unmap, call, x.shape[1], self._native))
                 if self.watcher:
                     inner.enter_context(self.watcher(samples))
@@ -143,7 +141,7 @@ class VmapRunner:
         with self._prepared(), training_context(x.device, call), warnings.catch_warnings():
             # Where vmap has no rule, it loops over the clients for that one operation.
             warnings.filterwarnings("ignore", "There is a performance drop")
-            return torch.vmap(forward, randomness="different")(samples, weights)  # type: ignore[no-any-return]
+            return torch.vmap(forward, randomness="different")(samples, weights)
 
     @contextmanager
     def _prepared(self) -> Iterator[None]:
