@@ -81,3 +81,21 @@ def test_what_a_model_cannot_do_is_refused(shape, options, message, remedy, tmp_
         small.run(tmp_path, *options, **given)
     if remedy:
         assert np.isfinite(small.run(tmp_path, *options, remedy, **given).result["source_loss"])
+
+
+def test_whole_numbers_that_are_read_as_a_series_are_pointed_out(tmp_path, capsys):
+    def says(name, source, *options):
+        small.run(tmp_path / name, "rounds=0", *options, source=source, model="cnn1d")
+        return "if they are tokens, set input.tokens" in capsys.readouterr().err
+
+    series = small.blobs()
+    whole = series | {k: np.abs(3 * series[k]).astype(int) for k in ("x_train", "x_test")}
+    assert says("whole", whole)
+    assert not says("tokens", whole, "input.tokens=true") and not says("series", series)
+
+
+@pytest.mark.parametrize("model", ["mlp", "linear", "cnn"])
+def test_a_model_of_numbers_names_those_that_take_text(model, tmp_path):
+    source = small.blobs() | {"x_train": ["ab"] * 32, "x_test": ["b"] * 30, "text": "x"}
+    with pytest.raises(hpcfl.InputError, match="the samples are text; use lstm"):
+        small.run(tmp_path, source=source, model=model)

@@ -22,7 +22,10 @@ class FedSR(Algorithm):
 
     def check(self, setup: Setup) -> None:
         if not (setup.classes and setup.features):
-            raise InputError("it needs a task with classes and a model that ends with its head")
+            raise InputError(
+                "it needs a task with classes, one for each sample, and a model that ends with "
+                "its head"
+            )
 
     def extra_parameters(self, setup: Setup) -> Mapping[str, Tensor]:
         sigma = torch.nn.Linear(setup.features, setup.features)

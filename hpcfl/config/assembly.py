@@ -18,6 +18,7 @@ from hpcfl.data.checks import (
     check_classes,
     check_targets,
     doubts_about_scales,
+    doubts_about_series,
     doubts_about_target,
     doubts_about_tokens,
 )
@@ -57,6 +58,8 @@ class Assembly:
         _warn([*check_targets(stores), *doubts_about_scales(store, self.config.input)])
         if self.config.input.tokens:
             _warn(doubts_about_tokens(stores))
+        elif self.config.model.name in ("lstm", "transformer", "cnn1d"):
+            _warn(doubts_about_series(store))
         return stores
 
     def prepare_source(self) -> Path:

@@ -73,6 +73,19 @@ def doubts_about_tokens(stores: Mapping[str, Path]) -> list[str]:
     ]
 
 
+def doubts_about_series(store: Store) -> list[str]:
+    """For a model that takes both tokens and series, and is about to take these as a series."""
+    if store.vocabulary or store.features or len(store.shapes["x"]) != 1:
+        return []
+    x = store.splits["train"].take("x", np.arange(min(len(store.splits["train"]), 100)))
+    if x.min() < 0 or (x % 1).any():
+        return []
+    return [
+        "the samples are rows of whole numbers, and the model reads each as a series of "
+        "measurements; if they are tokens, set input.tokens = true"
+    ]
+
+
 def doubts_about_scales(store: Store, options: InputOptions) -> list[str]:
     """Gradient steps of a usual size fail on large features, and are slow on tiny ones."""
     if store.images or store.vocabulary or options.tokens or options.standardise:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hpcfl.engine import local
 from hpcfl.engine.context import Context
@@ -147,18 +147,20 @@ class Stack:
     def head(self, features: Tensor) -> Tensor:
         network, head = self.context.network, self.context.network.head
         if not network.head_is_plain:
+            remedy = "remove its weight norm, its hooks or its own forward"
             raise InputError(
                 f"{type(self.context.parts.algorithm).__name__} applies the head by itself, which "
-                "needs a plain Linear layer; remove its weight norm, its hooks or its own forward"
+                "needs a plain Linear layer; "
+                + (remedy if isinstance(head, nn.Linear) else "use one in place of the convolution")
             )
 
         def stacked(own: Tensor) -> Tensor:
             frozen = own.expand(len(features), *own.shape)
             return self.weights.get(network.name_of(own) or "", frozen)
 
-        outputs = affine(
-            features, stacked(head.weight), None if head.bias is None else stacked(head.bias)
-        )
+        bias = None if head.bias is None else stacked(head.bias)
+        outputs = affine(features.flatten(1, -2), stacked(head.weight), bias)
+        outputs = outputs.unflatten(1, features.shape[1:-1])  # There may be a row for each token.
         if network.calling.single_logit:
             outputs = network.calling.finish(outputs.flatten(0, 1)).unflatten(0, outputs.shape[:2])
         return outputs

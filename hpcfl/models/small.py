@@ -15,12 +15,14 @@ Norm = Literal["none", "batch", "group"]
 
 
 def linear(input_shape: Shape, classes: int) -> nn.Module:
+    _refuse_text(input_shape)
     return _classifier([], math.prod(input_shape), [], classes, 0.0)
 
 
 def mlp(
     input_shape: Shape, classes: int, hidden: Sequence[Count] = (200, 200), dropout: BelowOne = 0.0
 ) -> nn.Module:
+    _refuse_text(input_shape)
     return _classifier([], math.prod(input_shape), hidden, classes, dropout)
 
 
@@ -56,10 +58,19 @@ def normalisation(norm: Norm, channels: int) -> nn.Module:
 
 
 def require_images(input_shape: Shape, side: int = 4) -> None:
+    _refuse_text(input_shape)
     if len(input_shape) != 3 or min(input_shape[1:]) < side:
         raise InputError(
             f"model.name: this model needs images of at least {side}x{side}, and the samples have "
             f"shape {input_shape}; use mlp or linear, or set source.images and input.size"
+        )
+
+
+def _refuse_text(input_shape: Shape) -> None:
+    if getattr(input_shape, "padding", None) is not None:
+        raise InputError(
+            "model.name: this model takes numbers, and the samples are text; "
+            "use lstm, transformer, cnn1d or hf:NAME"
         )
 
 

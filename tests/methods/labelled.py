@@ -1,6 +1,7 @@
 """Tiny texts, label sets and masks, and runs on them beside the plain loop's."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -81,6 +82,15 @@ PROBLEMS = {
     "text classes": ({"name": "classification"}, functools.partial(texts, True), "cnn1d"),
 }
 dense = problems.dense
+
+
+class InTwoSteps(hpcfl.Algorithm):
+    """FedAvg, through the features of texts whose padding it has overwritten."""
+
+    def loss(self, stack, batch):
+        real = torch.arange(batch.x.shape[2]) < batch.arrays["length"][..., None]
+        changed = replace(batch, arrays={**batch.arrays, "x": batch.x.where(real, 3)})
+        return stack.criterion(changed, stack.head(stack.features(changed)))
 
 
 def product(out, problem, *overrides, **options):

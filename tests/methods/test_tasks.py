@@ -127,6 +127,13 @@ def test_each_method_equals_the_plain_loop(tmp_path, problem, method):
     agree(tmp_path, problem, **METHODS[method])
 
 
+@pytest.mark.parametrize("problem", ["next-token", "text classes"])
+def test_a_method_may_change_texts_and_apply_the_head_itself(tmp_path, problem):
+    run = product(tmp_path, problem, algorithm=f"{labelled.__file__}:InTwoSteps")
+    loop, _ = labelled.plain(run, problem)
+    torch.testing.assert_close(run.weights(), loop.weights(), rtol=0, atol=1e-8)
+
+
 def test_a_criterion_works_on_texts_with_classes(tmp_path):
     agree(tmp_path, "text classes", loss={"adjustment": "logit", "share_prior": True})
 
