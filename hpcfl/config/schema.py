@@ -33,7 +33,7 @@ class ModelOptions(Choice):
     init: str | None = None
     """Starting weights: a safetensors or `.pth` file, a run's folder, or a Hugging Face name."""
     head: str | None = None
-    """The name of the Linear layer that is the head. By default, the last to run."""
+    """The Linear layer or convolution that is the head. By default, the last Linear to run."""
     # Any: a user's function with a parameter of either name gets the value, whatever it is.
     lora: Any = None
     """Train low-rank adapters on a frozen base: a table of `rank`, `alpha`, `targets`, `frozen`."""

@@ -38,13 +38,15 @@ def widths(head: Head) -> tuple[int, int]:
 
 @contextmanager
 def recording(layers: dict[str, Head], outputs: int) -> Iterator[Made]:
-    """Only the outputs of layers that are as wide as the model's are kept."""
+    """It keeps the output of the last layer, and of those that are as wide as the model's."""
     made: Made = []
 
     def hook(name: str) -> Callable[..., None]:
-        def record(layer: Head, _: Any, output: Any) -> None:
-            keeps = isinstance(output, Tensor) and widths(layer)[1] in (1, outputs)
-            made.append((name, output.clone() if keeps else None))  # It may change in place.
+        def record(_: Head, __: Any, output: Any) -> None:
+            if made and widths(layers[made[-1][0]])[1] not in (1, outputs):
+                made[-1] = made[-1][0], None
+            # A copy, since the output may change in place.
+            made.append((name, output.clone() if isinstance(output, Tensor) else None))
 
         return record
 
@@ -72,12 +74,12 @@ def find_head(
 ) -> str | None:
     """The Linear layer that runs last, whichever was defined last.
 
-    A convolution counts where there is an output for each pixel, or no Linear layer. Where forward
-    gives several tensors, the layer that made the output comes first.
+    A convolution counts where there is an output for each pixel. There, and where forward gives
+    several tensors, the layer that made the output comes first.
     """
     ran, own = [name for name, _ in made], makers(output, made)
     linears = [name for name in (*layers, *ran) if isinstance(layers[name], nn.Linear)]
-    if own and (among_several or dense or not linears):
+    if own and (among_several or dense or (output.ndim > 2 and not linears)):
         return own[-1]
     candidates = ran if dense and ran else linears
     return candidates[-1] if candidates else None

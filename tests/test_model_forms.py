@@ -1,0 +1,240 @@
+"""Models as people write them train as a plain loop trains them."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+import small
+import torch
+import torch.nn.functional as F
+from torch import nn
+from written import EXACT, descend, fixed, module, tensor, tokens, trains_as
+
+import hpcfl
+
+Pair = collections.namedtuple("Pair", "aux logits")
+
+
+@dataclasses.dataclass
+class Record:
+    hidden: torch.Tensor
+    scores: torch.Tensor
+    loss: None = None
+
+
+def returning(pack, hidden=5):
+    """`pack(model, features, logits)` makes the result. `aux` runs after the head."""
+
+    def forward(self, x):
+        features = self.body(x).tanh()
+        return pack(self, features, self.head(features))
+
+    def build(shape, classes):
+        head, aux = nn.Linear(hidden, classes), nn.Linear(hidden, classes)
+        return module(forward, body=nn.Linear(6, hidden), head=head, aux=aux)
+
+    return build
+
+
+def of_head(model, x):
+    return model.head(model.body(x).tanh())
+
+
+RESULTS = {
+    "[1]": returning(lambda m, f, z: (f, z)),
+    "[0]": returning(lambda m, f, z: [z, f], hidden=3),  # Only the head tells these apart.
+    "['logits']": returning(lambda m, f, z: Pair(m.aux(f), z) if m.training else z),
+    "['out']": returning(lambda m, f, z: {"out": z, "aux": m.aux(f)}),
+    "['scores']": returning(lambda m, f, z: Record(f, z)),
+    "[1]['class']": returning(lambda m, f, z: (f.sum(), {"class": z, "none": None})),
+}
+
+
+@pytest.mark.parametrize("place", RESULTS)
+def test_the_output_is_found_among_several_and_named(place, tmp_path, capsys):
+    trains_as(tmp_path, RESULTS[place], of_head)
+    assert f"forward's result{place}\n" in capsys.readouterr().out
+
+
+def test_two_possible_outputs_are_refused_until_the_head_is_named(tmp_path):
+    build = returning(lambda m, f, z: (z, m.aux(f)))
+    with pytest.raises(hpcfl.InputError, match=r"result\[0\].*result\[1\].*model\.head"):
+        small.run(tmp_path, model=build)
+    trains_as(tmp_path, build, of_head, "model.head=head")
+
+
+def test_the_head_is_the_layer_that_made_the_output_not_the_last(tmp_path):
+    build = returning(lambda m, f, z: {"logits": z, "projection": m.aux(f)})
+    weights = small.run(tmp_path, model=build, algorithm="fedper").weights()
+    start = build((6,), 3).state_dict()
+    assert torch.equal(weights["head.weight"], start["head.weight"])
+
+
+@pytest.mark.parametrize(
+    ("pack", "message"),
+    [
+        (lambda m, f, z: (f, f * 2), r"no tensor that could be the output: result\[0\] of shape"),
+        (lambda m, f, z: None, "returns a NoneType"),
+        (lambda m, f, z: (f, z) if m.training else (z, f), r"\[0\] in eval mode.*\[1\] in train"),
+    ],
+)
+def test_a_result_without_one_output_is_refused(pack, message, tmp_path):
+    with pytest.raises(hpcfl.InputError, match=message):
+        small.run(tmp_path, model=returning(pack))
+
+
+def with_arrays(data):
+    rng = np.random.default_rng(len(data["x_train"]))
+    for split in ("train", "test"):
+        data[f"age_{split}"] = rng.normal(size=len(data[f"x_{split}"]))
+        data[f"hide_{split}"] = rng.random(data[f"x_{split}"].shape) < 0.3
+    return data
+
+
+def reading(forward):
+    return lambda shape, classes: module(forward, head=nn.Linear(6, classes))
+
+
+def required(self, x, age, *, hide):
+    return self.head(x.masked_fill(hide, 0) * age[:, None])
+
+
+def needed_despite_defaults(self, x, age=None, hide=None):
+    return required(self, x, age, hide=hide)
+
+
+@pytest.mark.parametrize("forward", [required, needed_despite_defaults])
+def test_further_parameters_get_the_arrays_of_their_names(forward, tmp_path):
+    data = with_arrays(small.blobs())
+
+    def logits(model, x):
+        split = "train" if len(x) == len(data["x_train"]) else "test"
+        return model(x, tensor(data[f"age_{split}"]), hide=tensor(data[f"hide_{split}"]))
+
+    trains_as(tmp_path, reading(forward), logits, data=data)
+
+
+def test_a_parameter_keeps_its_default_with_a_warning(tmp_path):
+    build = reading(lambda self, x, age=2.0: self.head(x * age))
+    run = trains_as(tmp_path, build, lambda m, x: m.head(2 * x), data=with_arrays(small.blobs()))
+    assert any("`age` has a default" in text for text in run.result["warnings"])
+
+
+def test_an_array_that_the_source_or_the_target_lacks_is_named(tmp_path):
+    with pytest.raises(hpcfl.InputError, match=r"forward takes `age`.*add an array"):
+        small.run(tmp_path, model=reading(required))
+    options = {"model": reading(required), "source": with_arrays(small.blobs())}
+    with pytest.raises(hpcfl.InputError, match=r"target: the model takes the array `age`"):
+        small.run(tmp_path, target=small.blobs(seed=1), **options)
+    quick = ("finetune.mode=full", "finetune.epochs=1")
+    run = small.run(tmp_path, *quick, target=with_arrays(small.blobs(seed=1)), **options)
+    assert run.status == "finished"
+
+
+@pytest.mark.parametrize("shaped", [lambda z: z, lambda z: z.squeeze(1)])
+def test_one_logit_trains_with_the_binary_log_loss(shaped, tmp_path):
+    def build(shape, classes):
+        return module(lambda self, x: shaped(self.head(x)), head=nn.Linear(6, 1))
+
+    def loss(model, split="train"):
+        x, y = tensor(data[f"x_{split}"]), tensor(data[f"y_{split}"]).double()
+        return F.binary_cross_entropy_with_logits(model(x).flatten(), y)
+
+    data = small.blobs(classes=2)
+    run, plain = small.run(tmp_path, *EXACT, source=data, model=build), descend(build(6, 2), loss)
+    assert small.distance(run.weights(), plain.state_dict()) < 1e-9
+    assert run.result["source_loss"] == pytest.approx(loss(plain, "test").item())
+    right = (plain(tensor(data["x_test"])).flatten() > 0).numpy() == data["y_test"]
+    assert run.result["source_accuracy"] == pytest.approx(right.mean())
+
+
+def test_one_logit_gets_the_log_odds_of_a_shared_prior_and_serves_fedsr(tmp_path):
+    def build(shape, classes):
+        return fixed(nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 1)))
+
+    data = small.blobs(classes=2)
+    data["y_train"] = (np.arange(32) % 4 == 0).astype(int)
+    shared = ("rounds=1", "client.lr=1e-12", "loss.adjustment=logit", "loss.share_prior=true")
+    bias = small.run(tmp_path / "prior", *shared, source=data, model=build).weights()["1.bias"]
+    assert (bias - build(6, 2)[1].bias).item() == pytest.approx(np.log(1 / 3))
+    assert small.run(tmp_path / "sr", source=data, model=build, algorithm="fedsr").metrics
+
+
+def ending(last, width=None):
+    return lambda shape, classes: fixed(nn.Sequential(nn.Linear(6, width or classes), last))
+
+
+@pytest.mark.parametrize(
+    ("last", "word"),
+    [(nn.Softmax(1), "softmax"), (nn.Sigmoid(), "sigmoid"), (nn.LogSoftmax(1), "")],
+)
+def test_probabilities_are_pointed_out_and_left_as_they_are(last, word, tmp_path):
+    warnings = trains_as(tmp_path, ending(last), lambda m, x: m(x)).result["warnings"]
+    assert [text.endswith(f"remove the {word}") for text in warnings] == [True] * bool(word)
+
+
+def test_one_probability_is_refused_since_it_is_never_a_negative_logit(tmp_path):
+    with pytest.raises(hpcfl.InputError, match="remove the sigmoid"):
+        small.run(tmp_path, source=small.blobs(classes=2), model=ending(nn.Sigmoid(), 1))
+
+
+def bag(shape, classes, sparse=True):
+    return fixed(nn.Sequential(nn.EmbeddingBag(6, 4, sparse=sparse), nn.Linear(4, classes)))
+
+
+def test_a_sparse_embedding_trains(tmp_path):
+    trains_as(tmp_path, bag, lambda m, x: m(x), "input.tokens=true", data=tokens())
+
+
+def test_tokens_and_floats_that_are_mistaken_name_the_option(tmp_path):
+    with pytest.raises(hpcfl.InputError, match=r"takes token numbers.*set input\.tokens = true"):
+        small.run(tmp_path, source=tokens(), model=bag)
+    with pytest.raises(hpcfl.InputError, match=r"input\.tokens: .* takes floats; remove it"):
+        small.run(tmp_path, "input.tokens=true", source=tokens())
+
+
+def test_a_head_stays_tied_to_its_embedding(tmp_path):
+    def build(shape, classes):
+        layers = {"embed": nn.Embedding(6, 4), "head": nn.Linear(4, 6)}
+        layers["head"].weight = layers["embed"].weight
+        return module(lambda self, x: self.head(self.embed(x).mean(1)), **layers)
+
+    trains_as(tmp_path, build, lambda m, x: m(x), "input.tokens=true", data=tokens(classes=6))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_a_weight_norm_trains_its_length_and_direction(wrap, tmp_path):
+    def build(shape, classes):
+        return fixed(nn.Sequential(nn.Linear(6, 4), nn.Tanh(), wrap(nn.Linear(4, classes))))
+
+    trains_as(tmp_path, build, lambda m, x: m(x))
+
+
+def normed(prepare):
+    def build(shape, classes):
+        backbone = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4))
+        model = fixed(nn.Sequential(backbone, nn.Tanh(), nn.Linear(4, classes)))
+        backbone[1].running_mean += 0.5
+        prepare(model)
+        return model
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "prepare", [lambda m: m[0][1].eval(), lambda m: m[0].requires_grad_(False).eval()]
+)
+def test_batch_norm_that_build_froze_keeps_its_statistics(prepare, tmp_path, capsys):
+    run = trains_as(tmp_path, normed(prepare), lambda m, x: m(x))
+    assert run.weights()["0.1.running_mean"].tolist() == [0.5] * 4
+    assert "frozen BatchNorm layers keep their statistics: 0.1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("prepare", [lambda m: m.eval(), lambda m: m[0].eval()])
+def test_a_model_that_a_loader_left_in_eval_mode_trains_as_any_other(prepare, tmp_path, capsys):
+    usual = small.run(tmp_path / "usual", model=normed(lambda m: None)).weights()
+    assert "BatchNorm" not in capsys.readouterr().out
+    assert small.same_bits(small.run(tmp_path / "eval", model=normed(prepare)).weights(), usual)
+    assert "BatchNorm layers train although" in capsys.readouterr().out
