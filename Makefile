@@ -35,6 +35,7 @@ lint: $(READY)
 PEERS := --pfl .venv-pfl/bin/python $(if $(BLAZEFL),--blazefl .venv-blazefl/bin/python)
 
 bench: $(READY) .venv-pfl/.installed $(if $(BLAZEFL),.venv-blazefl/.installed)
+	$(BIN)/python benchmarks/families.py
 	$(BIN)/python benchmarks/speed.py $(PEERS)
 
 .venv-pfl/.installed:

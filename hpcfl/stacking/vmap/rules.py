@@ -44,7 +44,11 @@ def batch_norm(layer: BatchNorm, x: Tensor) -> Tensor:
 def run_recurrent(module: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     """Takes the place of a recurrent layer's forward."""
     weights = [getattr(module, name) for name in module._flat_weights_names]
-    return _through_modes(run_recurrent, weights, module, input, hx, weights)
+    return _recurrent(module, input, hx, weights)
+
+
+def _recurrent(module: nn.RNNBase, input: Any, hx: Any, weights: list[Tensor]) -> Any:
+    return _through_modes(_recurrent, weights, module, input, hx, weights)
 
 
 class Rules(TorchFunctionMode):
@@ -206,7 +210,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.embedding: Rules.embedding,
     F.dropout: Rules.dropout,
     batch_norm: Rules.batch_norm,
-    run_recurrent: Rules.recurrent,
+    _recurrent: Rules.recurrent,
     torch._pack_padded_sequence: lambda _, *given: recurrent.pack(*given),
     torch._pad_packed_sequence: lambda _, *given: recurrent.unpack(*given),
 }
