@@ -98,12 +98,12 @@ class Assembly:
 
     def _tokenising(self) -> Tokenising | None:
         """None unless the source is text."""
-        inputs, name = self.config.input, self.config.model.name
+        inputs, from_hub = self.config.input, self.parts.model.hub
         if self.config.source.text is None and self.parts.task.labels != "none":
             for option in inputs.model_dump(include={"tokeniser", "max_length"}, exclude_none=True):
                 raise InputError(f"input.{option}: is for text; set source.text, or remove it")
             return None
-        folder = model = hub.folder_of(name) if name.startswith(hub.PREFIX) else None
+        folder = model = from_hub.folder if from_hub else None
         if inputs.tokeniser == "characters":
             folder = None
         elif inputs.tokeniser:
