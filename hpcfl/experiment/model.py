@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hpcfl.config.assembly import Assembly
@@ -56,9 +57,15 @@ class Base:
     """What the run records in its place."""
     adapter_config: Mapping[str, Any] | None
 
-    def without(self, state: Mapping[str, Tensor], but: str | None = None) -> dict[str, Tensor]:
-        """The rest of a module's state, and all of the layer `but`."""
-        return {k: v for k, v in state.items() if k not in self.names or k.startswith(f"{but}.")}
+    def left_out_of(self, state: Mapping[str, Tensor], network: Network) -> dict[str, Tensor]:
+        """The rest of a state. Fine-tuning may have put a new head in place of a frozen one."""
+        own = network.module.state_dict()
+
+        def is_new(name: str) -> bool:
+            in_head = name.startswith(f"{network.head_name}.")
+            return in_head and not torch.equal(state[name].cpu(), own[name].cpu())
+
+        return {k: v for k, v in state.items() if k not in self.names or is_new(k)}
 
 
 def base_of(network: Network, builder: Builder) -> Base | None:

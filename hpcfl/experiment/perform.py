@@ -219,7 +219,8 @@ class Experiment:
             world.first(lambda: folder.copy_metrics(parent, result.rounds or 0))
         state = prepared.network.module.state_dict()
         if base := prepared.base:
-            world.first(lambda: folder.write_trained(base.without(state), base.adapter_config))
+            trained = {name: tensor for name, tensor in state.items() if name not in base.names}
+            world.first(lambda: folder.write_trained(trained, base.adapter_config))
         else:
             world.first(lambda: folder.write_weights(state))
 
@@ -240,7 +241,7 @@ class Experiment:
                     if subject == "target" and self._world.rank == 0:
                         weights = finetuned.weights
                         if prepared.base:
-                            weights = prepared.base.without(weights, prepared.network.head_name)
+                            weights = prepared.base.left_out_of(weights, prepared.network)
                         self.folder.write_weights(weights, number)
 
     def _blank_result(self, task: Task, hardware: Hardware) -> Result:
