@@ -24,6 +24,7 @@ RUNS = {
     "mnist-to-mnistm": 1,
     "heart-disease": 1,
     "shakespeare": 1,
+    "banking77-lora": 1,
     "mcmahan": 1,
     "niid-bench": 1,
     "fedgtst-reduced": 5 * 3 * 3,  # methods, settings, seeds

@@ -59,7 +59,7 @@ class Pretraining:
             )
             self._warn(
                 "part of the model stays with each client, so the global model, its test figures "
-                "and model.safetensors have that part untrained; judge by the clients' own "
+                "and its saved weights have that part untrained; judge by the clients' own "
                 f"tests{remedy}"
             )
 

@@ -220,7 +220,7 @@ def test_lora_lowers_the_perplexity_of_distilgpt2(tmp_path):
         (tmp_path / f"texts/{split}.csv").write_text("\n".join(["text,client", *rows]))
     source = {"dataset": str(tmp_path / "texts"), "text": "text", "client": "client"}
     options = (f"model={name}", "model.lora.rank=4", "task=next-token", "client.optimizer=adamw")
-    run = small.run(tmp_path / "run", *options, "client.lr=0.01", "rounds=3", "evaluate.every=0", source=source)
+    run = small.run(tmp_path / "run", *options, "client.lr=0.01", "rounds=3", source=source)
     first, *_, last = (row["test_perplexity"] for row in run.metrics)
     assert math.isfinite(first) and last < first / 2
     assert sum(map(len, small.files(run.path).values())) < 4e6  # Its base takes 350 MB.

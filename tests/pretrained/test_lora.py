@@ -11,7 +11,6 @@ from methods.loop import Loop
 from torch import nn
 
 import hpcfl
-from hpcfl.report import Report
 
 pytestmark = pytest.mark.slow
 
@@ -136,19 +135,15 @@ def test_a_run_resumes_and_another_goes_on_from_it(tmp_path):
         small.run(tmp_path / "other", "model.lora.rank=2", init)
 
 
-def test_a_sweep_shares_a_pretraining_and_varies_the_rank(tmp_path):
-    config = small.run(tmp_path / "run", LORA, "rounds=1", target=small.blobs(seed=1)).config
-    grid = {"model.lora.rank": [1, 2], "finetune.epochs": [1, 2]}
-    sweep = hpcfl.sweep(config, out=tmp_path / "sweep", grid=grid)
-    runs = [hpcfl.load(path) for path in (sweep.path / "runs").iterdir()]
-    assert sorted(len(run.model().features[1].lora_A.default.weight) for run in runs) == [
-        1,
-        1,
-        2,
-        2,
-    ]
-    assert len({run.result["pretrained"] for run in runs}) == 2
-    assert Report(sweep.path).tables["target_accuracy"].records
+def test_a_sweep_shares_a_pretraining_that_has_no_base(tmp_path):
+    model = (f"model={problems.ADAPTED}", "model.save_frozen=false")  # Its ranks need no peft.
+    run = small.run(tmp_path / "run", *model, "finetune.epochs=2", target=small.blobs(seed=1))
+    hpcfl.sweep(run.config, out=tmp_path / "sweep", grid={"finetune.epochs": [1, 2]})
+    heirs = [hpcfl.load(path) for path in (tmp_path / "sweep/runs").iterdir()]
+    assert run.result["target_loss"] in [heir.result["target_loss"] for heir in heirs]
+    for heir in heirs:
+        assert heir.result["pretrained"]
+        assert small.same_bits(heir.model().state_dict(), run.model().state_dict())
 
 
 @pytest.mark.parametrize("option", [LORA, "model.save_frozen=false"])
