@@ -24,6 +24,7 @@ from data.stores import noise, picture, write
 from formats.samples import write_idx
 from markdown_it import MarkdownIt
 from PIL import Image
+from pretrained import tiny
 from programs import ENVIRONMENT
 
 import hpcfl
@@ -146,6 +147,9 @@ def reader(home, tmp_path, monkeypatch):
 )
 def test_the_commands_and_code_on_each_page_work(page, reader):
     text = page.read_text()
+    if page.name == "pretrained.md":  # A folder goes before the hub's model of the same name.
+        tiny.save("bert", Path("sentence-transformers/all-MiniLM-L6-v2"))
+        tiny.texts(Path("questions.csv"))
     follow(text)
     runs = [hpcfl.load(record.parent) for record in Path().rglob("run.json")]
     assert [run.path for run in runs if run.status != "finished"] == []
