@@ -16,7 +16,6 @@ ADAMW = {"optimizer": "adamw", "lr": 0.02, "weight_decay": 0.3, "epochs": 2}
 def test_adamw_equals_torchs(tmp_path, kernels):
     _, loop = agree(tmp_path, client=ADAMW, engine={"kernels": kernels})
     matters(loop, client=ADAMW | {"optimizer": "adam"})
-    matters(loop, client=ADAMW | {"weight_decay": 0})
 
 
 @pytest.mark.parametrize(

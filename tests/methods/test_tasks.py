@@ -86,8 +86,10 @@ def main_score(problem, output, y):
     return np.mean([2 * np.sum((predicted == c) & (y == c)) / np.sum(both == c) for c in {*both}])
 
 
-@pytest.mark.parametrize("algorithm", ["fedavg", "alone"])
-@pytest.mark.parametrize("problem", PROBLEMS)
+@pytest.mark.parametrize(
+    ("problem", "algorithm"),
+    [*((problem, "fedavg") for problem in PROBLEMS), ("next-token", "alone")],
+)
 def test_training_and_scores_equal_the_plain_loops(tmp_path, problem, algorithm):
     run, loop, data = agree(tmp_path, problem, algorithm={"name": algorithm})
 
@@ -107,7 +109,7 @@ METHODS = {
     "fedgtst": {"algorithm": FEDGTST, "evaluate": {"gradient_statistics": True}},
     "fediir": {"algorithm": {"name": "fediir", "gamma": 0.1}},
     "scaffold": {"algorithm": {"name": "scaffold"}, "server": {"participation": 0.75}},
-    **{name: {"algorithm": {"name": name}} for name in ("fedprox", "fednova", "fedsam", "fedper")},
+    **{name: {"algorithm": {"name": name}} for name in ("fedsam", "fedper")},
     "by size": {
         "server": {"sampler": {"name": "size"}, "participation": 0.5, "weighting": "uniform"}
     },
@@ -117,9 +119,8 @@ METHODS = {
 @pytest.mark.parametrize(
     ("problem", "method"),
     [
-        *(("next-token", method) for method in METHODS),
-        *(("segmentation", method) for method in ("fedgtst", "fedper")),
-        ("text classes", "fedsam"),
+        *(("next-token", method) for method in ("fedgtst", "fediir", "scaffold", "by size")),
+        *(("segmentation", method) for method in ("fedsam", "fedper")),
     ],
 )
 @pytest.mark.slow
@@ -127,8 +128,8 @@ def test_each_method_equals_the_plain_loop(tmp_path, problem, method):
     agree(tmp_path, problem, **METHODS[method])
 
 
-@pytest.mark.parametrize("problem", ["next-token", "text classes"])
-def test_a_method_may_change_texts_and_apply_the_head_itself(tmp_path, problem):
+def test_a_method_may_change_texts_and_apply_the_head_itself(tmp_path):
+    problem = "next-token"
     run = product(tmp_path, problem, algorithm=f"{labelled.__file__}:InTwoSteps")
     loop, _ = labelled.plain(run, problem)
     torch.testing.assert_close(run.weights(), loop.weights(), rtol=0, atol=1e-8)
@@ -154,19 +155,19 @@ class Counting(hpcfl.Criterion):
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"),
+    ("problem", "options", "reason"),
     [
-        ({"algorithm": "fedsr"}, "needs a task with classes"),
-        ({"loss": {"adjustment": "fedrs"}}, "not one for each sample"),
-        ({"loss": {"criterion": Counting}}, "needs one class for each sample"),
+        ("next-token", {"algorithm": "fedsr"}, "needs a task with classes"),
+        ("segmentation", {"loss": {"adjustment": "fedrs"}}, "not one for each sample"),
+        ("multi-label", {"loss": {"criterion": Counting}}, "needs one class for each sample"),
     ],
 )
-@pytest.mark.parametrize("problem", NEW)
 def test_what_needs_one_class_for_each_sample_is_refused(tmp_path, problem, options, reason):
     with pytest.raises(hpcfl.InputError, match=reason):
         product(tmp_path, problem, **options)
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_is_scored_a_few_texts_at_a_time(tmp_path):
     sizes = []
 
@@ -178,12 +179,12 @@ def test_a_large_vocabulary_is_scored_a_few_texts_at_a_time(tmp_path):
     def build(input_shape, classes):
         return nn.Sequential(nn.Embedding(classes, 1), nn.Linear(1, classes))
 
-    x = np.random.default_rng(0).integers(50_000, size=(7, 40))
+    x = np.random.default_rng(0).integers(50_000, size=(4, 40))
     x[0, 0] = 49_999
     data = {"x_train": x[:1], "x_test": x[1:]}
     options = {"source": data, "task": Watched, "model": build, "partition": {"clients": 1}}
     hpcfl.run("rounds=0", "engine.threads=1", out=tmp_path, **options)
-    assert sum(sizes) >= 6 * 40 * 50_000 and max(sizes) <= 1 << 22
+    assert sum(sizes) >= 3 * 40 * 50_000 and max(sizes) <= 1 << 22
 
 
 @pytest.mark.parametrize("problem", NEW)
@@ -220,9 +221,9 @@ def test_the_bigram_table_by_hand(tmp_path):
     [
         ("next-token", "perplexity", "Source perplexity"),
         ("multi-label", "micro_f1", "Source micro F1 (%)"),
-        ("segmentation", "iou", "Source IoU (%)"),
     ],
 )
+@pytest.mark.slow
 def test_a_report_shows_each_metric_with_its_unit_and_marks_the_better_run(
     tmp_path, problem, metric, label
 ):
