@@ -108,7 +108,7 @@ class Assembly:
             folder = None
         elif inputs.tokeniser:
             try:
-                folder = hub.folder_of(inputs.tokeniser)
+                folder = hub.folder_of(inputs.tokeniser, weights=False)
             except InputError as error:
                 raise InputError(str(error).replace("model.name", "input.tokeniser", 1)) from None
         return Tokenising(folder, inputs.tokeniser is not None, model, inputs.max_length)

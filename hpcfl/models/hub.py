@@ -14,7 +14,8 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARDS = "model-*.safetensors"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?")
-_DOWNLOADED = ["*.json", "*.txt", "*.model", WEIGHTS, SHARDS]
+_SMALL_FILES = ["*.json", "*.txt", "*.model"]
+_FETCH = "run `hpcfl data prepare` with the same options on a node with network"
 _PREPROCESSING = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
 
 
@@ -27,8 +28,8 @@ def require_extra(place: str, *packages: str) -> None:
             )
 
 
-def folder_of(name: str, commit: str | None = None) -> Path:
-    """The local files of `hf:NAME`: its config, weights and tokeniser. The cache is asked first.
+def folder_of(name: str, commit: str | None = None, weights: bool = True) -> Path:
+    """The local files of `hf:NAME`: its config, tokeniser and weights. The cache is asked first.
 
     `commit` takes the place of the revision in `hf:NAME@REVISION`.
     """
@@ -39,36 +40,33 @@ def folder_of(name: str, commit: str | None = None) -> Path:
         return folder
     import huggingface_hub
 
-    repository, revision, cached = hub_name[0], commit or hub_name[1], None
-    config = None
-    with contextlib.suppress(ValueError):  # A name that the hub forbids fails again below.
-        config = huggingface_hub.try_to_load_from_cache(
-            repository, "config.json", revision=revision
-        )
-    if isinstance(config, str):
-        with contextlib.suppress(InputError):
-            weight_files(Path(config).parent)
-            cached = Path(config).parent
+    repository, revision = hub_name[0], commit or hub_name[1]
+    wanted = f"{repository}@{revision}" if revision else repository
+    cached = _cached(repository, revision)
+    if cached and weights and not _has_weights(cached):
+        cached = None
     if cached and any((cached / file).is_file() for file in _PREPROCESSING):
         return cached
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repository,
-                revision=cached.name if cached else revision,
-                allow_patterns=_DOWNLOADED,
-                ignore_patterns=["*/*"],
-            )
+        found = huggingface_hub.snapshot_download(
+            repository,
+            revision=cached.name if cached else revision,
+            allow_patterns=[*_SMALL_FILES, WEIGHTS, SHARDS] if weights else _SMALL_FILES,
+            ignore_patterns=["*/*"],
         )
     except Exception as error:
         if cached:
             return cached
-        wanted = f"{repository}@{revision}" if revision else repository
         raise InputError(
             f"model.name: {wanted} is no folder, is not in the Hugging Face cache and could not "
-            f"be downloaded ({type(error).__name__}); check the name, or run `hpcfl data prepare` "
-            "with the same options on a node with network"
+            f"be downloaded ({type(error).__name__}); check the name, or {_FETCH}"
         ) from error
+    if weights and not _has_weights(Path(found)):
+        raise InputError(
+            f"model.name: no safetensors weights of {wanted} are at hand; {_FETCH}. If the hub has "
+            "none, load the model yourself, call save_pretrained, and name that folder"
+        )
+    return Path(found)
 
 
 def repository_of(name: str) -> tuple[str, str | None] | None:
@@ -120,3 +118,18 @@ def model_files(folder: Path) -> list[Path]:
 
 def digest_of(folder: Path) -> str:
     return Snapshot({file.name: file for file in model_files(folder)}).digest()
+
+
+def _cached(repository: str, revision: str | None) -> Path | None:
+    import huggingface_hub
+
+    with contextlib.suppress(ValueError):  # A name that the hub forbids fails in the download too.
+        found = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+        return Path(found).parent if isinstance(found, str) else None
+    return None
+
+
+def _has_weights(folder: Path) -> bool:
+    with contextlib.suppress(InputError):
+        return bool(weight_files(folder))
+    return False

@@ -117,14 +117,19 @@ class HubModel:
         import transformers
 
         table = json.loads((self.folder / "config.json").read_bytes())
-        if table.get("model_type") not in transformers.CONFIG_MAPPING:
+        if "model_type" not in table:
+            raise InputError(
+                f"model.name: {self.name} was not saved by transformers; name a model that fits "
+                "its weights, such as resnet18 for timm's, and give it as model.init"
+            )
+        if table["model_type"] not in transformers.CONFIG_MAPPING:
             remedy = (
                 "it needs code from its repository, which hpcfl never runs"
                 if "auto_map" in table
                 else "upgrade transformers"
             )
             raise InputError(
-                f"model.name: transformers has no model of the type {table.get('model_type')!r}, "
+                f"model.name: transformers has no model of the type {table['model_type']!r}, "
                 f"which {self.name} is; {remedy}. Or build it yourself, as file.py:build"
             )
         if "quantization_config" in table or "transformers_weights" in table:

@@ -11,6 +11,7 @@ import torch
 from pretrained import tiny
 
 import hpcfl
+from hpcfl.models.hub import folder_of
 
 pytestmark = pytest.mark.slow
 
@@ -149,6 +150,13 @@ def test_an_unknown_name_is_refused(run, cache):
         run("vit", name="/no/such/model")
 
 
+def test_only_a_model_needs_its_weights_in_the_cache(cache):
+    (cache("a" * 40, seed=0) / "model.safetensors").unlink()
+    assert folder_of("hf:lab/net", weights=False).name == "a" * 40
+    with pytest.raises(hpcfl.InputError, match="hpcfl data prepare"):
+        folder_of("hf:lab/net")
+
+
 def edited(**changes):
     def edit(folder):
         config = json.loads((folder / "config.json").read_text()) | changes
@@ -177,6 +185,7 @@ OWN_CODE = {"AutoConfig": "own.Config", "AutoModelForImageClassification": "own.
         ),
         (edited(num_hidden_layers=2), r"do not fit its config\.json"),
         (edited(quantization_config={}), "is quantised"),
+        (lambda folder: (folder / "config.json").write_text("{}"), r"give it as model\.init"),
         (pickled, r"has no model\.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"x"), "fetch or save them"),
         (lambda folder: (folder / "config.json").unlink(), r"must hold a config\.json"),
@@ -208,8 +217,6 @@ def test_a_model_that_does_not_suit_the_task_or_the_data_is_refused(run, saved):
 
 
 def test_lora_lowers_the_perplexity_of_distilgpt2(tmp_path):
-    from hpcfl.models.hub import folder_of
-
     try:
         folder_of(name := "hf:distilbert/distilgpt2")
     except hpcfl.InputError as reason:
