@@ -35,6 +35,7 @@ from hpcfl.models import hub
 from hpcfl.options import Choice, Role, validate
 from hpcfl.parts import Parts
 from hpcfl.parts.criteria import built_in_criterion
+from hpcfl.parts.tasks import NextToken
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,9 @@ class Assembly:
 
     def _tokenising(self) -> Tokenising | None:
         """None unless the source is text."""
-        inputs, from_hub = self.config.input, self.parts.model.hub
-        if self.config.source.text is None and self.parts.task.labels != "none":
+        inputs, from_hub, task = self.config.input, self.parts.model.hub, self.parts.task
+        implied = isinstance(task, NextToken) or (inputs.tokens and task.labels == "none")
+        if self.config.source.text is None and not implied:
             for option in inputs.model_dump(include={"tokeniser", "max_length"}, exclude_none=True):
                 raise InputError(f"input.{option}: is for text; set source.text, or remove it")
             return None

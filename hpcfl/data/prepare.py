@@ -59,6 +59,8 @@ def prepare(
         raise InputError(
             f'{place}.label: a list is for task.name = "multi-label"; set that, or name one column'
         )
+    if isinstance(data.label, list) and len(set(map(key, data.label))) < len(data.label):
+        raise InputError(f"{place}.label: names a column twice; list each once")
     reader = find_reader(reading)
     inputs, options = Snapshot(reader.files), data.model_dump(exclude=_PATHS, exclude_defaults=True)
     if isinstance(data.client_rows, str):

@@ -103,6 +103,11 @@ class Reading:
         return self.labels.kind != "none"
 
     @property
+    def needs_numbers(self) -> bool:
+        """Whether labels are values, and not the names of classes."""
+        return not self.categorical and self.labels.kind == "as given"
+
+    @property
     def text(self) -> str | None:
         """The name of the column or array of text."""
         if (given := self.options.text) is not None:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from hpcfl.config.assembly import assemble
 from hpcfl.data.options import DataOptions
 from hpcfl.data.partitions import PartitionOptions
 from hpcfl.data.prepare import prepare
@@ -82,3 +83,11 @@ def tar(path, files):
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return path
+
+
+def stores_of(source, **tables):
+    """By place, as a run with this config would have them. One client, unless it says otherwise."""
+    settings = {"source": source, "partition": {"clients": 1}} | tables
+    for data in (source, tables.get("target", {})):
+        data.update({"dataset": str(data["dataset"])} if data else {})
+    return {k: Store(v) for k, v in assemble(settings, {}).prepare_stores().items()}

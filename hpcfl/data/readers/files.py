@@ -125,4 +125,9 @@ def _read_image_parquet(
 ) -> Dataset:
     from hpcfl.data.readers.image_parquet import read_image_parquet
 
+    if reading.labels.kind in ("sets", "masks"):
+        raise InputError(
+            f"{origin}: images inside Parquet are read with one label each, and the task needs "
+            f"{reading.labels.kind}; save them as image files or as arrays"
+        )
     return read_image_parquet(origin, files, reading)

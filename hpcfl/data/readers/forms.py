@@ -11,6 +11,7 @@ from hpcfl.data.readers.conventions import TABLES, split_of, suffix_of
 from hpcfl.data.readers.files import read_files
 from hpcfl.data.readers.folders import find_lists, pictures_in, read_images, read_lists
 from hpcfl.data.readers.images.index import ImageIndex
+from hpcfl.data.readers.images.masks import read_masked_images
 from hpcfl.data.readers.images.search import may_name_images, possible_tables
 from hpcfl.data.readers.tree import Tree, is_archive
 from hpcfl.data.reading import Reading
@@ -22,12 +23,14 @@ _FEW_PICTURES = 9
 
 def read_tree(origin: str, tree: Tree, reading: Reading) -> Dataset:
     tree = _without_raw_data(tree)
-    if lists := find_lists(tree):
+    if reading.labels.kind != "masks" and (lists := find_lists(tree)):
         return read_lists(origin, with_archives(tree, reading, listed=True), lists, reading)
     if any(map(is_archive, tree)) and _needs_archives(tree, reading):
         tree = with_archives(tree, reading)
         if lists := find_lists(tree):
             return read_lists(origin, tree, lists, reading)
+    if _is_mostly_pictures(tree) and reading.labels.kind == "masks":
+        return read_masked_images(origin, tree, reading)
     if _is_mostly_pictures(tree):
         return read_images(origin, tree, reading)
     if any(name.lower().endswith(".npy") for name in tree):

@@ -118,7 +118,7 @@ def _small_arrays(parts: list[tuple[Shard, np.ndarray]], reading: Reading) -> Ar
     for role in parts[0][0].tags:
         cells = np.concatenate([shard.tags[role][rows] for shard, rows in parts])
         arrays["y" if role == "label" else role] = cells
-    if not reading.categorical:
+    if reading.needs_numbers:
         arrays["y"] = np.array(
             [
                 columns.as_number(

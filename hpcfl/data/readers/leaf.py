@@ -14,6 +14,7 @@ from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, guard
 from hpcfl.data.reading import Reading
 from hpcfl.data.text.strings import add_texts
+from hpcfl.data.words import key
 from hpcfl.errors import InputError
 
 _TWEET_FIELDS = (5, 6)
@@ -35,7 +36,7 @@ def read_leaf(file: File, reading: Reading) -> Dataset:
         raise InputError(f"{file}: users and user_data disagree about {some(odd)}; mend that")
     if len(users) != len(data) or (counts is not None and len(counts) != len(users)):
         raise InputError(f"{file}: users and num_samples must list each user once; mend that")
-    if (text_name := reading.use("text")) not in (None, "x"):
+    if (text_name := reading.use("text")) is not None and key(text_name) != "x":
         raise InputError(f'{reading.place}.text: LEAF has no {text_name}; set it to "x"')
     pile, sizes, textual, names = Pile(), [], False, "xy" if reading.labelled else "x"
     for number, user in enumerate(users):

@@ -71,6 +71,11 @@ def is_grey(image: Image.Image) -> bool:
     return image.mode in _GREY
 
 
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    on_its_side = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4
+    return image.size[::-1] if on_its_side else image.size
+
+
 def pixels(image: Image.Image, grey: bool, size: tuple[int, int] | None = None) -> np.ndarray:
     """[channels, height, width] in bytes, as a viewer shows it: upright, on a white page."""
     if image.getexif().get(_ORIENTATION, 1) != 1:
@@ -94,8 +99,7 @@ def read_pictures(splits: Mapping[str, Iterable[File]], reading: Reading) -> dic
     for files in splits.values():
         for file in files:
             with opened(file) as image:
-                on_its_side = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4
-                sizes[image.size[::-1] if on_its_side else image.size] += 1
+                sizes[upright_size(image)] += 1
                 grey = grey and is_grey(image)
     size, spools = _settle_size(sizes, reading), {}
     for split, files in splits.items():

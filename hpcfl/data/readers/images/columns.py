@@ -28,7 +28,7 @@ def ignored(reading: Reading) -> set[str]:
 def wanted(role: str, reading: Reading) -> Sequence[str]:
     """The keys of the names that the column of this role may have."""
     given = getattr(reading.options, role) if role in ("label", "client") else None
-    return _USUAL[role] if given is None else [key(given)]
+    return _USUAL[role] if given is None else list(map(key, listed(given)))
 
 
 def find_column(role: str, names: list[str], file: object, reading: Reading) -> int | None:

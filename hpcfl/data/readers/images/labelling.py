@@ -17,7 +17,8 @@ from hpcfl.data.readers.images.samples import (
 )
 from hpcfl.data.readers.images.search import is_named_for_labels
 from hpcfl.data.readers.images.tables import ImageTable
-from hpcfl.data.words import key
+from hpcfl.data.readers.tables.sets import as_marks
+from hpcfl.data.words import Words, key
 from hpcfl.errors import InputError
 
 _ONE_HOT = {"0": 0, "0.0": 0, "1": 1, "1.0": 1}
@@ -35,7 +36,7 @@ def by_tables(rows: Rows, foldered: list[Sample]) -> list[Sample]:
         Sample(
             image,
             splits[image],
-            text if reading.categorical else columns.as_number(text, row.place, reading),
+            columns.as_number(text, row.place, reading) if reading.needs_numbers else text,
             site=sites[row.table.path],
         )
         for image, (text, row) in labels.items()
@@ -66,6 +67,8 @@ def _labels(rows: Rows) -> tuple[Facts, list[ImageTable]]:
     for table, source, given in _label_cells(rows):
         cells = columns.without_gaps(given, rows.reading)
         own = _without_unlabelled_splits(rows, table, cells)
+        if rows.reading.labels.kind == "sets":
+            cells = [cell if written else "[]" for cell, written in zip(cells, given, strict=True)]
         for row in own:
             if row.image is None:
                 rows.drop(_absence(rows, row), "put it there")
@@ -87,6 +90,8 @@ def _labels(rows: Rows) -> tuple[Facts, list[ImageTable]]:
 
 def _label_cells(rows: Rows) -> list[tuple[ImageTable, str, list[str]]]:
     """Each table that has labels, where it has them, and those of its rows."""
+    if isinstance(classes := rows.reading.options.label, list):
+        return _class_columns(rows, classes)
     named = [(table, rows.column("label", table)) for table in rows.tables]
     found = [(t, f"the column {t.sheet.names[k]}", t.cells(k)) for t, k in named if k is not None]
     if rows.reading.options.label is None:
@@ -95,6 +100,33 @@ def _label_cells(rows: Rows) -> list[tuple[ImageTable, str, list[str]]]:
         found += [(t, *guess) for t in rest if (guess := _unnamed_labels(rows, t, bool(found)))]
     if not found:
         raise columns.no_label_column(rows.names, rows.files, rows.reading)
+    return found
+
+
+def _class_columns(
+    rows: Rows, classes: list[str | int]
+) -> list[tuple[ImageTable, str, list[str]]]:
+    """As `_label_cells`, from a column of 0 and 1 for each class. A cell lists those with a 1."""
+    found = []
+    for table in rows.tables:
+        slots = {key(table.sheet.names[k]): k for k in table.columns}
+        if not all(key(name) in slots for name in classes):
+            continue
+        marks = []
+        for name in classes:
+            cells = columns.without_gaps(table.cells(slots[key(name)]), rows.reading)
+            marks.append(own := as_marks(Words.of(np.array(cells))))
+            if odd := [row for row in np.flatnonzero(own < 0) if cells[row]]:
+                raise InputError(
+                    f"{table.where(odd[0])}: {name} needs 0 or 1, got {cells[odd[0]]!r}; mend it, "
+                    f"or add it to {rows.reading.place}.missing_values"
+                )
+        lists = [
+            "null" if -1 in row else str(np.flatnonzero(row).tolist()) for row in np.stack(marks, 1)
+        ]
+        found.append((table, f"the columns {some([*classes], 3)}", lists))
+    if not found:
+        raise InputError(f"{rows.files}: no table has all of {some([*classes])}; join them")
     return found
 
 

@@ -76,7 +76,7 @@ def read_lists(origin: str, tree: Tree, lists: list[str], reading: Reading) -> D
                     f"{place}: {entry[1]} has the label {earlier[1]} too ({earlier[2]}); "
                     "list it once"
                 )
-            label = entry[2] if reading.categorical else as_number(entry[2], place, reading)
+            label = as_number(entry[2], place, reading) if reading.needs_numbers else entry[2]
             samples.append(Sample(path, split, label, domains[name], site=sites.get(name, "")))
     if len(chosen) >= len(every) and (left := [p for p in pictures_in(tree) if p not in seen]):
         note_unlabelled(left, reading)

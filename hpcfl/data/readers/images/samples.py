@@ -1,5 +1,6 @@
 """Image files whose labels are settled, and the data set that they make."""
 
+import json
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -60,6 +61,8 @@ def read_samples(
     domains: list[str] | None = None,
 ) -> Dataset:
     """`domains` lists them all, where `samples` are of the chosen ones only."""
+    if isinstance(reading.options.label, list) and "label" not in reading.used:
+        raise InputError(f"{reading.place}.label: no table of {origin} has these columns; remove it")
     domains = domains or sorted({sample.domain for sample in samples} - {""})
     chosen = choose_early(domains, any(s.client or s.site for s in samples), reading)
     splits: dict[str, list[Sample]] = {}
@@ -69,12 +72,23 @@ def read_samples(
     xs = read_pictures({k: [tree[sample.path] for sample in v] for k, v in splits.items()}, reading)
     has_sites = any(sample.site for sample in samples)
     arrays: dict[str, Arrays] = {}
+    classes = list(map(str, given)) if isinstance(given := reading.options.label, list) else []
     for split, members in splits.items():
         arrays[split] = {"x": xs[split], "y": np.array([sample.label for sample in members])}
+        if classes:
+            arrays[split]["y"] = _ticked([str(sample.label) for sample in members], len(classes))
         if domains:
             arrays[split]["domain"] = np.array([sample.domain for sample in members])
         if members[0].client:
             arrays[split]["client"] = np.array([sample.client for sample in members])
         if has_sites:
             arrays[split][SITE] = np.array([sample.site for sample in members])
-    return Dataset(origin, arrays, images=True, domains=domains if chosen else [])
+    return Dataset(origin, arrays, images=True, domains=domains if chosen else [], classes=classes)
+
+
+def _ticked(labels: list[str], classes: int) -> np.ndarray:
+    """[samples, classes], from lists of the classes' places such as `[0, 2]`."""
+    y = np.zeros((len(labels), classes), np.uint8)
+    for row, label in enumerate(labels):
+        y[row, json.loads(label)] = 1
+    return y

@@ -72,7 +72,7 @@ def _splittings(head: list[str], reading: Reading) -> dict[str, Lines]:
 
 def _is_only_text(head: list[str], reading: Reading) -> bool:
     """Whether the table has no other column. Its commas then separate nothing."""
-    if reading.labelled or reading.options.header is False or not head:
+    if reading.labelled or not (reading.text and head) or reading.options.header is False:
         return False
     return key(head[0].strip().strip('"')) == key(reading.text)
 

@@ -124,7 +124,7 @@ def _line_with(
                 return header
             break
     first, place = _first_line(heads, "auto"), reading.place
-    if not reading.labelled:
+    if reading.corpus and not reading.labelled:
         raise InputError(
             f"{file} has no header with a column called {reading.text}; its columns seem to be "
             f"{some(list(filter(None, first.names)), 20)}. Name one as {place}.text, or set "

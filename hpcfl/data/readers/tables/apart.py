@@ -24,6 +24,7 @@ from hpcfl.data.readers.sheets import open_sheet
 from hpcfl.data.readers.sheets.sheet import Block, Sheet, as_words
 from hpcfl.data.readers.tables.cells import GAPS, Cells, Gaps, with_decimal_mark
 from hpcfl.data.readers.tables.numbers import is_number
+from hpcfl.data.readers.tables.sets import read_sets
 from hpcfl.data.readers.tables.table import read_sheet, require_numbers, tag_words
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File
@@ -60,6 +61,8 @@ def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
         arrays = dataset.splits[UNSPLIT]
         for role, (sheet, slots) in chosen.items():
             arrays[role], filled = _read(sheet, slots, role, reading)
+            if role == "y" and isinstance(reading.options.label, list):
+                dataset.classes = [sheet.names[slot] for slot in slots]
             if USABLE in arrays:
                 arrays[USABLE] = arrays[USABLE][:] & filled
     return dataset
@@ -149,6 +152,10 @@ def _choose(sheet: Sheet, features: Sheet, role: str, reading: Reading) -> list[
     keys, theirs = list(map(key, sheet.names)), list(map(key, features.names))
     option = _OPTION.get(role)
     given = getattr(reading.options, option) if option else None
+    if isinstance(given, list):
+        if absent := [name for name in given if key(name) not in keys]:
+            raise InputError(f"{reading.place}.label: {sheet.file} has no {absent[0]}; check it")
+        return [keys.index(key(name)) for name in reading.use("label")]
     if option and given is not None and key(given) in (*keys, _stem(sheet.file)):
         reading.use(option)
     if not sheet.has_header or len(keys) == 1:
@@ -213,7 +220,9 @@ def _copies_of_labels(
 def _read(sheet: Sheet, slots: list[int], role: str, reading: Reading) -> tuple[Rows, np.ndarray]:
     """The array, and which rows have a value. Several columns are one-hot, or several outcomes."""
     (block,) = sheet.blocks()
-    if len(slots) == 1 and (role != "y" or reading.categorical):
+    if role == "y" and reading.labels.kind == "sets":
+        return read_sets(sheet, block, slots, reading)
+    if len(slots) == 1 and (role != "y" or not reading.needs_numbers):
         words, filled = tag_words(sheet, block, slots[0], Gaps(reading), reading.place)
         return _numbers_of_savetxt(words), filled
 

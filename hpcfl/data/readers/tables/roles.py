@@ -33,7 +33,7 @@ class Roles:
 def label_names(reading: Reading) -> set[str]:
     """A target's labels are first looked for under the source's name for them."""
     if not reading.labelled:
-        return {key(_text_column(reading))}
+        return {key(_text_column(reading))} if reading.corpus else set()
     if reading.options.label is not None:
         return set(map(key, listed(reading.options.label)))
     of_source = reading.source and reading.source.label
@@ -98,6 +98,10 @@ def assign_roles(sheet: Sheet, reading: Reading, labelled: bool) -> Roles:
     if reading.corpus:
         reading.use("text")
         text = take(key(_text_column(reading)), "text", "the text")
+    elif not reading.labelled:
+        for name in named_by("label") or [name for name in ROLES["y"] if name in free]:
+            slot = take(name, "label", "left out: the task needs no labels")
+            reading.note(f"the column {names[slot]} is left out, as the task needs no labels")
     if labelled and isinstance(reading.options.label, list):
         sets = tuple(take(name, "label", "a class") for name in named_by("label"))
     for role, option in {"y": "label", "client": "client", "domain": "", "split": ""}.items():
