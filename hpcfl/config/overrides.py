@@ -196,7 +196,8 @@ def anchor(settings: Settings, folder: Path) -> Settings:
             return f"{absolute(file)}:{value.rpartition(':')[2]}"
         if key == "model.init":
             return absolute(value) if is_path(value) or value.endswith(_WEIGHT_FILES) else value
-        if key == "model.name" and value.startswith("hf:") and value[3:] and is_path(value[3:]):
+        from_hub = key in ("model.name", "input.tokeniser") and value.startswith("hf:")
+        if from_hub and value[3:] and is_path(value[3:]):
             return f"hf:{absolute(value[3:])}"
         table, _, name = key.rpartition(".")
         if name == "dataset" and is_data_table(table) and value not in NAMED_SETS:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,8 @@ class Inputs:
     """Whether a batch of texts is cut to its longest. Some models need the full width."""
     masks: bool = False
     """Whether `y` has a class for each pixel, or `IGNORED`."""
+    pixelwise: bool = False
+    """Whether the model's output has the sides of its input, whatever the task declares."""
 
     @property
     def tokens(self) -> bool:
@@ -99,6 +101,11 @@ class Inputs:
         inputs = cls(options, shape, source.images, *tokens, dense, arrays, masks=masks)
         inputs.check(source, "source")
         return inputs
+
+    def for_output(self, shape: tuple[int, ...]) -> "Inputs":
+        """Given the shape of the model's output for one sample."""
+        sides = self.shape[1:]
+        return replace(self, pixelwise=self.images and sides in (shape[-2:], shape[:2]))
 
     def check(self, store: Store, place: str) -> None:
         """Refuse a store whose samples cannot be brought to the model's input."""
@@ -173,11 +180,11 @@ class Inputs:
         """Another array of the samples, whose stored images have these `sides`.
 
         If it has a value for each pixel, it moves with the images. It takes their new size only
-        for a dense model: any other was built for the size that it has.
+        if the model's output does: any other model was built for the size that it has.
         """
         if not self.images or (axis := pixel_axis(values.shape, sides)) is None:
             return values
-        new = self.shape[1:] if self.dense or self.masks else sides
+        new = self.shape[1:] if self.dense or self.masks or self.pixelwise else sides
         if new == sides and draws is None:
             return values
         margin, fill = self.options.crop, IGNORED if self.masks and name == "y" else 0

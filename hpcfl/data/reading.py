@@ -103,6 +103,10 @@ class Reading:
         return self.labels.kind != "none"
 
     @property
+    def only_text(self) -> bool:
+        return self.corpus is not None and not self.labelled
+
+    @property
     def needs_numbers(self) -> bool:
         """Whether labels are values, and not the names of classes."""
         return not self.categorical and self.labels.kind == "as given"

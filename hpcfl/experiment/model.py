@@ -34,6 +34,7 @@ def build_network(
         builder, inputs, facts["outputs"], config.model.head, config.seed, hardware.dtype, init
     )
     network.suit(assembly.parts.task)
+    network.inputs = network.inputs.for_output(network.output_shape)
     for note in (*network.notes, *notes):
         display.say(note)
     if builder.hub:

@@ -1,6 +1,7 @@
 """Sets of labels, masks, and no labels at all."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -44,10 +45,12 @@ def rows(folder, header, cells, first=None):
 def test_sets_come_from_an_array_or_from_columns(tmp_path):
     store = read(saved(tmp_path, np.eye(3), np.array(SETS, float)), "multi-label")
     assert whole(store, name="y").tolist() == SETS and store.classes == [0, 1, 2]
-    path = rows(tmp_path, "r,q,p", ["1,0,True", "0,0,False", "0,1.0,no"])
+    path = rows(tmp_path, "r,q,p", ["1,0,True", "0,0,False", "0,1.0e+00,no"])
     store = read(path, "multi-label", label=["p", "q", "r"])
     assert whole(store, name="y").tolist() == SETS and store.classes == ["p", "q", "r"]
-    assert store.shapes["x"] == (1,) and "3 samples: p (1), q (1), r (1)" in describe("source", store)
+    assert store.shapes["x"] == (1,) and "3 samples: p (1), q (1), r (1)" in describe(
+        "source", store
+    )
 
 
 @pytest.mark.parametrize(
@@ -217,7 +220,9 @@ def coloured_as_their_masks(count, height, width):
 
 def fed(store, draws, dense=False, **options):
     inputs = Inputs.for_source(InputOptions(**options), store, dense)
-    feed = Feed(store.splits["train"], inputs, Hardware(torch.device("cpu"), torch.float64), Clock())
+    feed = Feed(
+        store.splits["train"], inputs, Hardware(torch.device("cpu"), torch.float64), Clock()
+    )
     return feed.samples(np.arange(len(store.splits["train"])), draws)
 
 
@@ -252,6 +257,8 @@ def test_values_that_keep_their_size_move_by_as_much_of_the_image(tmp_path):
 
 @dataclass(frozen=True)
 class OwnMasks(hpcfl.Task):
+    better: ClassVar = {"dice": "higher"}
+
     def outputs(self, shapes, classes):
         return 2
 
@@ -280,4 +287,4 @@ def test_a_users_own_segmentation_learns_under_crop_flip_and_size(side, tmp_path
         model=each_pixel,
         out=tmp_path,
     )
-    assert run.result["source"]["dice"] > 0.95
+    assert run.metrics[-1]["test_dice"] > 0.95

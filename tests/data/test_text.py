@@ -98,7 +98,7 @@ def test_pieces_predict_every_token_once_and_stay_with_their_client(tmp_path, ca
 
 
 def test_a_table_may_have_nothing_but_text(tmp_path):
-    data = table(tmp_path, 'text\na, b\n"a, b"\na, b\n', test=0.3)
+    data = table(tmp_path, 'A title\ntext\na, b\n"a, b"\n a, b \n', test=0.3)
     assert spelt(source_of(data, task="next-token")) == ["a, b"] * 2
 
 
@@ -153,8 +153,6 @@ def test_a_run_keeps_what_a_later_target_needs(tmp_path):
         ({}, {"partition": {"noise": 1.0}}, "partition.noise: would change"),
         ({}, {"partition": {"scheme": "column", "column": "text"}}, "a text has no columns"),
         ({"shape": [1]}, {}, "source.shape: is not for text"),
-        ({}, {"target": {"dataset": "digits"}}, "target: text is needed"),
-        ({"dataset": "digits"}, {}, "source: text is needed"),
     ],
 )
 def test_what_does_not_go_with_text_is_refused(options, tables, words, tmp_path):
@@ -176,11 +174,11 @@ def pretrained(folder, words="a b c", marks=True, positions=6):
     made = Tokenizer(models.WordLevel({name: k for k, name in enumerate(names)}, "[UNK]"))
     made.pre_tokenizer = pre_tokenizers.Whitespace()
     made.enable_truncation(3)
-    made.enable_padding(length=20, pad_id=3)
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[SEP]"}
     if marks:
         both = [("[CLS]", 1), ("[SEP]", 2)]
         made.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=both)
+        made.enable_padding(length=20, pad_id=3)
         config["pad_token"] = "[PAD]"
     files = {"tokenizer.json": made.to_str(), "tokenizer_config.json": json.dumps(config)}
     model = {"model_type": "bert", "max_position_embeddings": positions}
@@ -280,6 +278,18 @@ def test_pfllibs_tokens_are_text_when_asked(lengths, tmp_path):
         np.savez(tmp_path / f"{split}/0.npz", data={"x": x, "y": np.arange(2)})
     store = source_of({"dataset": tmp_path, "text": "x"})
     assert (tokens(store), store.vocabulary, store.padding) == ([[4, 5], [6, 7, 8]], 9, 0)
+
+
+def test_text_and_other_data_do_not_go_together(tmp_path):
+    floats, numbered = arrays(tmp_path, np.eye(2)), arrays(tmp_path, [[1], [2]], "u.npz")
+    for source, target, words in [
+        (table(tmp_path), floats, "target: text is needed"),
+        (table(tmp_path), numbered, "holds numbered tokens, and the source text"),
+        (numbered | {"text": "x"}, table(tmp_path), "holds text, and the source numbered"),
+        (floats, table(tmp_path), "target.text: the source is not text"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            stores_of(source, target=target)
 
 
 def test_a_zero_within_a_text_is_a_token(tmp_path):

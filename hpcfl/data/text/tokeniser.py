@@ -157,6 +157,6 @@ def _loaded(definition: str) -> Any:
 
 def _missing_extra() -> InputError:
     return InputError(
-        "a pretrained tokeniser needs the package transformers; "
-        "run: pip install 'hpcfl[transformers]'"
+        "a pretrained tokeniser needs the package transformers; install hpcfl with its "
+        "transformers extra, as in pip install '.[transformers]'"
     )

@@ -103,9 +103,7 @@ def _label_cells(rows: Rows) -> list[tuple[ImageTable, str, list[str]]]:
     return found
 
 
-def _class_columns(
-    rows: Rows, classes: list[str | int]
-) -> list[tuple[ImageTable, str, list[str]]]:
+def _class_columns(rows: Rows, classes: list[str | int]) -> list[tuple[ImageTable, str, list[str]]]:
     """As `_label_cells`, from a column of 0 and 1 for each class. A cell lists those with a 1."""
     found = []
     for table in rows.tables:

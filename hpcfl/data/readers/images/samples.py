@@ -10,6 +10,7 @@ from hpcfl.data.options import listed
 from hpcfl.data.readers.pictures import read_pictures
 from hpcfl.data.readers.tree import Tree
 from hpcfl.data.reading import Reading, find_name
+from hpcfl.errors import InputError
 
 FOLDER = "folder"
 """As `source.label`, it says that the folders are the classes."""
@@ -62,7 +63,9 @@ def read_samples(
 ) -> Dataset:
     """`domains` lists them all, where `samples` are of the chosen ones only."""
     if isinstance(reading.options.label, list) and "label" not in reading.used:
-        raise InputError(f"{reading.place}.label: no table of {origin} has these columns; remove it")
+        raise InputError(
+            f"{reading.place}.label: no table of {origin} has these columns; remove it"
+        )
     domains = domains or sorted({sample.domain for sample in samples} - {""})
     chosen = choose_early(domains, any(s.client or s.site for s in samples), reading)
     splits: dict[str, list[Sample]] = {}

@@ -143,7 +143,9 @@ def scan(split: str, site: str, file: File, schema: Schema, label: str, reading:
         )
     for role, column in roles.items() if len(has_image) else ():
         place = f"{file}, column {schema.names[column]}"
-        classes = schema.classes.get(column) if not reading.needs_numbers or role != "label" else None
+        classes = (
+            schema.classes.get(column) if not reading.needs_numbers or role != "label" else None
+        )
         tags[role] = _as_text(Words.join(pieces[role]), classes, place, reading)
     splits = np.full(len(has_image), split)
     if "split" in tags:

@@ -19,7 +19,6 @@ from hpcfl.data.readers.sheets.sheet import Block, Sheet
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File, guard
 from hpcfl.data.reading import Reading
-from hpcfl.data.words import key
 from hpcfl.errors import InputError
 
 CHUNK = 1 << 22
@@ -37,11 +36,10 @@ def open_delimited(file: File, reading: Reading, labels: Collection[str]) -> Ite
     with guard(file, csv.Error), open_text(file) as text:
         head = list(itertools.islice(iter(lambda: _line(text, file), ""), LINES_SEARCHED))
         heads = _splittings(head, reading)
-        if _is_only_text(head, reading):
-            reading.use("header")
-            heads, header = {_NO_SEPARATOR: []}, Header(1, _NO_SEPARATOR, [str(reading.text)])
-        else:
-            header = find_header(heads, file, reading, labels)
+        # A text may be the only column, and its commas then separate nothing.
+        if reading.only_text and reading.options.header is not False:
+            heads = {_NO_SEPARATOR: [_cells(line, _NO_SEPARATOR) for line in head]} | heads
+        header = find_header(heads, file, reading, labels)
         rows = heads[header.separator][header.above :] or [[]]
         # Where every row ends in separators, pyarrow is told to expect them.
         width = max(len(header.names), int(np.median([len(cells) for cells in rows])))
@@ -68,13 +66,6 @@ def _splittings(head: list[str], reading: Reading) -> dict[str, Lines]:
             if glued or (s == "\t" and headless and len(widths[s]) > 1):
                 del heads[s]
     return heads
-
-
-def _is_only_text(head: list[str], reading: Reading) -> bool:
-    """Whether the table has no other column. Its commas then separate nothing."""
-    if reading.labelled or not (reading.text and head) or reading.options.header is False:
-        return False
-    return key(head[0].strip().strip('"')) == key(reading.text)
 
 
 def _are_numbers(cell: str) -> bool:

@@ -98,12 +98,11 @@ def _line_with(
     labels: Collection[str], heads: Mapping[str, Lines], file: File, reading: Reading
 ) -> Header:
     """The first of the widest lines that name a label column, since a title may name one too."""
-    # A workbook may hold a column of text alone. In a text file, that is seen to before.
-    found, fewest = [], 1 if reading.labelled or "" not in heads else 0
+    found, fewest = [], 1 if reading.only_text else 2
     for separator, lines in heads.items():
         for number, cells in enumerate(lines, start=1):
             names = _names(cells[1:] if separator == " " and cells[:1] == ["#"] else cells)
-            if sum(map(bool, names)) > fewest and not set(labels).isdisjoint(map(key, names)):
+            if sum(map(bool, names)) >= fewest and not set(labels).isdisjoint(map(key, names)):
                 rank = (separator == " ", -sum(map(bool, names[1:])), number)
                 found.append((rank, Header(number, separator, names)))
     # A row may name it too, and is wider than a header with nameless columns.
@@ -124,7 +123,7 @@ def _line_with(
                 return header
             break
     first, place = _first_line(heads, "auto"), reading.place
-    if reading.corpus and not reading.labelled:
+    if reading.only_text:
         raise InputError(
             f"{file} has no header with a column called {reading.text}; its columns seem to be "
             f"{some(list(filter(None, first.names)), 20)}. Name one as {place}.text, or set "

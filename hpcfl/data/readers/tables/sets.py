@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from hpcfl.data.readers.sheets.sheet import Block, Sheet, as_words
 from hpcfl.data.readers.tables.cells import Gaps
+from hpcfl.data.readers.tables.numbers import number
 from hpcfl.data.reading import Reading
-from hpcfl.data.words import Words, whole_number
+from hpcfl.data.words import Words
 from hpcfl.errors import InputError
 
 _MARKS = {"false": 0, "no": 0, "true": 1, "yes": 1}
@@ -48,7 +49,8 @@ def read_sets(
 
 def as_marks(words: Words) -> np.ndarray:
     """0 or 1 for each row, or else -1."""
-    values = [_MARKS.get(word.lower(), whole_number(word)) for word in words.distinct.tolist()]
+    cells = (word.lower().replace(",", ".") for word in words.distinct.tolist())
+    values = [_MARKS.get(cell, number(cell, ".")) for cell in cells]
     return np.array([value if value in (0, 1) else -1 for value in values], np.int8)[words.codes]
 
 

@@ -15,7 +15,7 @@ def read_texts(
     assert reading.corpus
     cells = block.columns[slot]
     try:
-        texts = as_text(cells).to_pylist()
+        texts = [text.strip(" \t") for text in as_text(cells).to_pylist()]
     except pa.ArrowException:
         raise InputError(
             f"{sheet.file}: the column {sheet.names[slot]} holds {cells.type}, and not text; "
