@@ -15,6 +15,7 @@ import hpcfl
 from hpcfl.data import spool
 from hpcfl.data.inputs import Inputs
 from hpcfl.data.options import InputOptions
+from hpcfl.data.readers.sheets import delimited
 from hpcfl.data.summary import describe
 from hpcfl.data.text import corpus, texts, tokeniser
 from hpcfl.errors import InputError
@@ -75,6 +76,14 @@ def test_small_blocks_give_the_same_texts(tmp_path, monkeypatch):
         monkeypatch.setattr(module, name, 2)
     monkeypatch.setattr(spool, "_MAPPED_BYTES", 0)
     assert spelt(source_of(table(tmp_path))) == ["ab", "b, a\nc", "NA"]
+
+
+def test_chunks_of_a_file_may_all_end_within_a_text(tmp_path, monkeypatch):
+    verse = 'a\n"b"\n' + "c\n" * 5 + "d"
+    content = pd.DataFrame({"text": [verse] * 40, "label": [0, 1] * 20}).to_csv(index=False)
+    monkeypatch.setattr(delimited, "CHUNK", len(verse) + 7)
+    monkeypatch.setattr(delimited, "LONGEST_ROW", 70)
+    assert spelt(source_of(table(tmp_path, content))) == [verse] * 32
 
 
 def test_a_long_text_is_cut_and_counted(tmp_path, capsys):

@@ -59,8 +59,8 @@ class Corpus:
     def tokens(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """Those of some texts, a block at a time."""
         starts, lengths = self.spans(numbers)
-        ends = lengths.cumsum()
-        for first in range(0, int(lengths.sum()), TOKENS_AT_ONCE):
-            places = np.arange(first, min(first + TOKENS_AT_ONCE, ends[-1]))
-            texts = ends.searchsorted(places, side="right")
-            yield self.at(places + starts[texts] + lengths[texts] - ends[texts])
+        before = lengths.cumsum() - lengths
+        cuts = np.flatnonzero(np.diff(before // TOKENS_AT_ONCE, prepend=-1)).tolist()
+        for span in map(slice, cuts, [*cuts[1:], None]):
+            shifts = (starts[span] - before[span]).repeat(lengths[span])
+            yield self.at(shifts + before[span.start] + np.arange(len(shifts)))

@@ -48,8 +48,9 @@ class Tokeniser(BaseModel):
         if self.alphabet is None:
             return tokens
         points = np.frombuffer(self.alphabet.encode("utf-32-le"), "<i4")
-        places = points.searchsorted(tokens).clip(max=len(points) - 1)
-        return np.where(points[places] == tokens, places + UNKNOWN + 1, UNKNOWN)
+        table = np.full(points[-1] + 2, UNKNOWN, np.int32)
+        table[points] = UNKNOWN + 1 + np.arange(len(points))
+        return table.take(tokens, mode="clip")
 
     def marks(self) -> tuple[int, int]:
         """How many tokens are put before and after every text, such as [CLS] and [SEP]."""

@@ -103,7 +103,7 @@ def _blocks(
     for _ in range(header.above):
         text.readline()
     line, chunk, named = header.above + 1, "", len(header.names)
-    while more := text.read(CHUNK) + _line(text, file):
+    while more := _rest_of_cell(text, file) if chunk else text.read(CHUNK) + _line(text, file):
         chunk += _evened(more if more.endswith("\n") else f"{more}\n", header.separator)
         if (block := _parse(chunk, line, header, width, file)) is None:
             if len(chunk) > LONGEST_ROW:
@@ -128,6 +128,15 @@ def _blocks(
         raise InputError(
             f"{file}, from line {line + next(odd, 0)} on: a quote is never closed; mend that"
         )
+
+
+def _rest_of_cell(text: IO[str], file: File) -> str:
+    """From within quotes, to the first end of a line that is outside them."""
+    lines, size, inside = [], 0, True
+    while inside and size < CHUNK and (line := _line(text, file)):
+        lines.append(line)
+        size, inside = size + len(line), line.count('"') % 2 == 0
+    return "".join(lines)
 
 
 def _note_swallowed_rows(block: Block, separator: str, reading: Reading) -> None:
