@@ -134,6 +134,7 @@ def reader(home, tmp_path, monkeypatch):
         "".join(["age,clinic,outcome\n", *rows]),
     )
     files["speeches.csv"] = "speaker,text\n" + "".join(f"{'AB'[k % 2]},ay {k}\n" for k in range(30))
+    files["questions.csv"] = "text,topic\n" + "".join(f"why {k},{'ab'[k % 2]}\n" for k in range(30))
     for name in ("cleveland", "hungarian", "switzerland", "va"):
         lines = (f"{k},?,{f'{k % 3},' * 11}{k % 5}\n" for k in range(30))
         files[f"heart-disease/processed.{name}.data"] = "".join(lines)

@@ -109,6 +109,8 @@ def test_pieces_predict_every_token_once_and_stay_with_their_client(tmp_path, ca
 def test_a_table_may_have_nothing_but_text(tmp_path):
     data = table(tmp_path, 'A title\ntext\na, b\n"a, b"\n a, b \n', test=0.3)
     assert spelt(source_of(data, task="next-token")) == ["a, b"] * 2
+    lines = table(tmp_path, "a, b\n" * 5, "t.txt", header=False, separator="tab", text=1)
+    assert spelt(source_of(lines, task="next-token")) == ["a, b"] * 4
 
 
 def test_an_empty_text_is_a_missing_value(tmp_path):
