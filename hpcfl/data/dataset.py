@@ -1,5 +1,6 @@
 """A data set as it was read, before it is partitioned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -137,7 +138,7 @@ def require_finite(array: Rows, place: str) -> None:
                 )
 
 
-def some(names: list[object] | list[str], most: int = 10) -> str:
+def some(names: Sequence[object], most: int = 10) -> str:
     """The first few of a list, for a message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more

@@ -31,9 +31,7 @@ class Masks:
         if not self.classes:
             raise InputError(f"task.ignore: no other label is in {dataset.origin}; remove it")
         if absent := sorted({*ignore} - found):
-            reading.note(
-                f"no pixel has the label {some(list(map(str, absent)))}, which task.ignore names"
-            )
+            reading.note(f"no pixel has the label {some(absent)}, which task.ignore names")
         odd = [value for value in _OFTEN_IGNORED if value in self.classes]
         if len(found) > _MANY_CLASSES:
             reading.note(

@@ -114,7 +114,7 @@ def _class_columns(rows: Rows, classes: list[str | int]) -> list[tuple[ImageTabl
         for name in classes:
             cells = columns.without_gaps(table.cells(slots[key(name)]), rows.reading)
             marks.append(own := as_marks(Words.of(np.array(cells))))
-            if odd := [row for row in np.flatnonzero(own < 0) if cells[row]]:
+            if odd := [row for row in np.flatnonzero(own < 0).tolist() if cells[row]]:
                 raise InputError(
                     f"{table.where(odd[0])}: {name} needs 0 or 1, got {cells[odd[0]]!r}; mend it, "
                     f"or add it to {rows.reading.place}.missing_values"
@@ -122,9 +122,9 @@ def _class_columns(rows: Rows, classes: list[str | int]) -> list[tuple[ImageTabl
         lists = [
             "null" if -1 in row else str(np.flatnonzero(row).tolist()) for row in np.stack(marks, 1)
         ]
-        found.append((table, f"the columns {some([*classes], 3)}", lists))
+        found.append((table, f"the columns {some(classes, 3)}", lists))
     if not found:
-        raise InputError(f"{rows.files}: no table has all of {some([*classes])}; join them")
+        raise InputError(f"{rows.files}: no table has all of {some(classes)}; join them")
     return found
 
 
