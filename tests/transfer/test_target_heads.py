@@ -255,6 +255,19 @@ def test_frozen_weights_and_statistics_stay_as_they_are_in_full_mode(tmp_path):
     assert moved == {"adapter.weight", "adapter.bias"}
 
 
+@pytest.mark.slow
+def test_lora_in_full_mode_neither_trains_nor_saves_a_head_that_is_tied_to_the_base(tmp_path):
+    pytest.importorskip("peft")
+    case = next_token(tied=True)
+    options = {"source": case.source, "target": case.target, "model": case.build, **case.options}
+    run = small.run(tmp_path, *QUICK, "finetune.mode=full", "model.lora.rank=2", **options)
+    saved = safetensors.torch.load_file(run.path / "finetuned-0.safetensors")
+    weights, loss = plain_loop(case, run.model(case.build), "full")
+    trained = {k: v for k, v in weights.items() if "lora_" in k or k == "head.bias"}
+    assert small.distance(saved, trained) < 1e-9
+    assert run.result["target_loss"] == pytest.approx(loss, abs=1e-9)
+
+
 def test_the_copy_that_trains_shares_the_frozen_weights():
     embed = nn.EmbeddingBag(7, 4).requires_grad_(False)
     network = text_network(lambda: fixed(nn.Sequential(embed, nn.Linear(4, 2))))
