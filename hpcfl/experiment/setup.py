@@ -107,7 +107,7 @@ def build_engine(
     if not any(p.requires_grad for p in network.module.parameters()):
         raise InputError("model.name: the model has no parameter that trains; unfreeze some")
     with blaming_the_model("in training"):
-        clients, runner = len(train.sizes), choose_runner(config, network, train, hardware)
+        clients, runner = len(train.sizes), choose_runner(assembly, network, train, hardware)
     network.module.to(hardware.device)
     feed = Feed(train, network.inputs, hardware, clock)
     stack_size = world.first(lambda: size_stacks(assembly, network, runner, train, hardware, world))

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from torch import nn
 
 from hpcfl.config.assembly import Assembly
 from hpcfl.config.schema import Config
@@ -14,18 +15,20 @@ from hpcfl.models.network import Network
 from hpcfl.mpi.world import World
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.checks import redefines
+from hpcfl.parts.tasks import TASKS
 from hpcfl.stacking.call import Runner
 from hpcfl.stacking.runner import WAYS, make_runner
 
 _LENGTHS_SEEN = 1000
 
 
-def choose_runner(config: Config, network: Network, train: Split, hardware: Hardware) -> Runner:
+def choose_runner(assembly: Assembly, network: Network, train: Split, hardware: Hardware) -> Runner:
+    config = assembly.config
     asked, ways, limit = config.engine.runner, list(WAYS), None
     if asked != "auto":
         ways, limit = [way for way in WAYS if way == asked], f"engine.runner is {asked}"
-    elif limit := _why_alone(config, network, hardware):
-        ways.remove("vmap")  # It would only make the start slower.
+    elif limit := _against_vmap(assembly, network, hardware):
+        ways.remove("vmap")
     batch_size = _widest_batch(config, train)
     runner = make_runner(network, hardware.native, ways, batch_size, hardware.low_precision)
     if runner.name == "loop" and limit:
@@ -53,21 +56,30 @@ def size_stacks(
         rows = np.unique(np.linspace(0, len(train) - 1, _LENGTHS_SEEN).astype(int))
         usual = np.quantile(train.take(LENGTH, rows), 0.95)
         each = math.ceil(each * usual / network.inputs.shape[0])
-    values = _count(network, trains=True) + each * _widest_batch(config, train)
+    values = network.count(trains=True) + each * _widest_batch(config, train)
     if redefines(assembly.parts.algorithm, Algorithm, "loss"):
         values *= 3  # A penalty on the gradient keeps the backward pass in memory too.
     equal = bool(config.client.steps) or train.sizes.max() <= 1.25 * train.sizes.mean()
     cohort = config.server.cohort_size(len(train.sizes))
-    frozen = _count(network, trains=False) if runner.name == "vmap" else 0
+    frozen = network.count(trains=False) if runner.name == "vmap" else 0
     return choose_stack_size(values, cohort, world.size, equal, hardware, frozen)
 
 
-def _why_alone(config: Config, network: Network, hardware: Hardware) -> str | None:
-    """Why a stack will hold one client, whatever the model does."""
+def _against_vmap(assembly: Assembly, network: Network, hardware: Hardware) -> str | None:
+    """Why it would gain nothing or be unsafe, whatever the model does."""
+    config, task = assembly.config, assembly.parts.task
+    if network.inputs.ragged and task.dense and type(task) not in TASKS.values():
+        return (
+            f"{type(task).__name__} may count the padding after texts, which a stack lengthens; "
+            "if it does not, set engine.runner=vmap"
+        )
+    has_lstm = any(isinstance(layer, nn.LSTM) for layer in network.module.modules())
+    if has_lstm and hardware.device.type == "cpu" and not hardware.native:
+        return "without the native kernels, a stack of LSTMs is slower on a CPU"
     if config.engine.stack_size == 1:
         return "engine.stack_size is 1"
     if config.engine.stack_size == "auto" and hardware.device.type == "cpu":
-        weights, frozen = _count(network, trains=True), _count(network, trains=False)
+        weights, frozen = network.count(trains=True), network.count(trains=False)
         if choose_stack_size(weights, 2, 1, True, hardware, frozen) == 1:
             return "a stack of so large a model is no faster on a CPU"
     return None
@@ -75,7 +87,3 @@ def _why_alone(config: Config, network: Network, hardware: Hardware) -> str | No
 
 def _widest_batch(config: Config, train: Split) -> int:
     return int(batch_sizes(train.sizes, config.client).max())
-
-
-def _count(network: Network, trains: bool) -> int:
-    return sum(p.numel() for p in network.module.parameters() if p.requires_grad == trains)

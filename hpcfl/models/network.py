@@ -107,6 +107,10 @@ class Network:
         """Every parameter and buffer. One that is tied to another appears once."""
         return dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
 
+    def count(self, trains: bool) -> int:
+        """The values in its trainable parameters, or in its frozen ones."""
+        return sum(p.numel() for p in self.module.parameters() if p.requires_grad == trains)
+
     def name_of(self, tensor: Tensor) -> str | None:
         """None unless it is a parameter or a buffer, as a weight under a weight norm is not."""
         return next((name for name, own in self.tensors().items() if own is tensor), None)

@@ -20,7 +20,7 @@ from hpcfl.stacking.large_weights import LargeWeights, LargeWeightsPass, vary
 from hpcfl.stacking.operations import DROPOUTS, NotStackable
 from hpcfl.stacking.plain import PlainRunner
 from hpcfl.stacking.vmap.draws import FixedDraws
-from hpcfl.stacking.vmap.runner import Tensors, VmapRunner
+from hpcfl.stacking.vmap.runner import Findings, Tensors, VmapRunner
 from hpcfl.stacking.vmap.survey import survey
 
 _TOLERANCE = 1e-7
@@ -45,8 +45,8 @@ def check_traced(network: Network, stack: Callable[[Network], Runner]) -> None:
     check.compare(stacked, _TOLERANCE)
 
 
-def check_mapped(network: Network, native: bool, batch_size: int) -> int:
-    """The same for vmap, after a survey. Returns how many values a sample writes to memory."""
+def check_mapped(network: Network, native: bool, batch_size: int) -> Findings:
+    """The same for vmap, after a survey."""
     for name, layer in network.module.named_modules():  # A copy of a parameter loses its hooks.
         hooked = any(p._backward_hooks for p in layer.parameters(recurse=False))
         if hooked or layer._backward_hooks or layer._backward_pre_hooks:
@@ -72,9 +72,10 @@ def check_mapped(network: Network, native: bool, batch_size: int) -> int:
 
     with _refusing_errors():
         findings = survey(check.network, runner, run, batch_size)
+    runner = VmapRunner(check.network, native, findings)
     runner.watcher = lambda _: FixedDraws()
     check.compare(runner, _TOLERANCE_IN_FLOAT32 if findings.has_float32 else _TOLERANCE)
-    return findings.stored
+    return findings
 
 
 def try_mapped(network: Network, native: bool, low_precision: torch.dtype | None) -> None:

@@ -48,9 +48,9 @@ def make_runner(
         with seeded(0):
             try:
                 if way == "vmap":
-                    stored = check_mapped(network, native, batch_size)
+                    findings = check_mapped(network, native, batch_size)
                     try_mapped(network, native, low_precision)
-                    return VmapRunner(network, native, stored)
+                    return VmapRunner(network, native, findings)
                 check_traced(network, lambda copy: StackedRunner(copy, native))
                 return StackedRunner(network, native)
             except NotStackable as reason:

@@ -203,6 +203,23 @@ static void by_panels(const Matrices *m, long client, long first, long last, rea
     }
 }
 
+real *take_panels(long columns, long depth, Scratch *scratch) {
+    return TAKE(real, depth * pieces(columns, WIDTH) * WIDTH);
+}
+
+void fill_panels(const Matrices *m, real *panels) {
+    copy_panels(m, m->b, 0, m->depth, m->columns, panels);
+}
+
+void multiply_panels(const Matrices *m, const real *panels) {
+    Strip s = {.a_depth = m->a_depth, .depth = m->depth};
+    for (long column = 0; column < m->columns; column += WIDTH) {
+        begin(m, &s, 0, column, 0);
+        s.b = panels + column * m->depth, s.columns = least(WIDTH, m->columns - column);
+        run_strips(m, &s, m->a, m->a_row, m->out + column, 0, m->rows, 0);
+    }
+}
+
 long columns_at_a_time(long columns, long others, long threads) {
     long parts = most(pieces(columns, PART), pieces(threads, others));
     return pieces(pieces(columns, parts), WIDTH) * WIDTH;

@@ -29,3 +29,8 @@ long columns_at_a_time(long columns, long others, long threads);
 real *take_copies(int scattered, long columns, long depth, Scratch *scratch);
 
 void multiply_columns(const Matrices *m, long client, long first, long last, real *copies);
+
+/* For many products with one b, all of one client: it is copied once, into `panels`. */
+real *take_panels(long columns, long depth, Scratch *scratch);
+void fill_panels(const Matrices *m, real *panels);
+void multiply_panels(const Matrices *m, const real *panels);

@@ -4,7 +4,6 @@ A packed sequence has a shape that depends on its lengths, so here it is not pac
 `data` is [positions, samples, ...], and its `batch_sizes` marks the real ones among those.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,11 +12,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from hpcfl.stacking.kernels.products import affine
+from hpcfl.stacking.kernels.recurrence import State, sweep
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.vmap.unmapped import Unmap
-
-State = tuple[Tensor, ...]
-"""The hidden state, and for an LSTM the cell: each [clients, samples, width]."""
 
 
 def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
@@ -33,7 +30,9 @@ def unpack(
     return x.transpose(0, 1) if batch_first else x, real.sum(0)
 
 
-def forward(unmap: Unmap, module: nn.RNNBase, given: Any, hx: Any, weights: list[Tensor]) -> Any:
+def forward(
+    unmap: Unmap, module: nn.RNNBase, given: Any, hx: Any, weights: list[Tensor], native: bool
+) -> Any:
     """What the layer's own forward returns."""
     packed = isinstance(given, PackedSequence)
     x, real = (given.data, given.batch_sizes.to(given.data.device)) if packed else (given, None)
@@ -53,7 +52,7 @@ def forward(unmap: Unmap, module: nn.RNNBase, given: Any, hx: Any, weights: list
         # A state passes through many steps, so it keeps the weights' precision.
         x, *others = (unmap.each(tensor.to(tensors[-1].dtype)) for tensor in tensors)
         with torch.autocast(x.device.type, enabled=False):
-            return _layers(module, x, real, others[: len(first)], others[len(first) :])
+            return _layers(module, x, real, others[: len(first)], others[len(first) :], native)
 
     y, *last = unmap(stacked, real, x, *first, *weights)
     last = _permuted(last, given.unsorted_indices if packed else None)
@@ -66,7 +65,12 @@ def _permuted(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
 
 
 def _layers(
-    module: nn.RNNBase, x: Tensor, real: Tensor | None, first: list[Tensor], flat: list[Tensor]
+    module: nn.RNNBase,
+    x: Tensor,
+    real: Tensor | None,
+    first: list[Tensor],
+    flat: list[Tensor],
+    native: bool,
 ) -> tuple[Tensor, ...]:
     """`x` is [clients, positions, samples, features]. Gives the output, and the last states."""
     weights, last = dict(zip(module._flat_weights_names, flat, strict=True)), list[State]()
@@ -76,42 +80,18 @@ def _layers(
         outputs = []
         for suffix in ("", "_reverse")[: 1 + module.bidirectional]:
             ending = f"_l{layer}{suffix}"
-            own = {k.removesuffix(ending): w for k, w in weights.items() if k.endswith(ending)}
-            start = tuple(state[:, len(last)] for state in first)
-            y, state = _sweep(module.mode, own, x, real, start, backwards=bool(suffix))
-            outputs.append(y)
+            w = {k.removesuffix(ending): t for k, t in weights.items() if k.endswith(ending)}
+            rows = (x.flip(1) if suffix else x).flatten(1, 2)
+            inputs = affine(rows, w["weight_ih"], w.get("bias_ih"), native)
+            y, state = sweep(
+                module.mode,
+                inputs.unflatten(1, x.shape[1:3]),
+                real.flip(1) if suffix and real is not None else real,
+                (w["weight_hh"], w.get("bias_hh"), w.get("weight_hr")),
+                tuple(states[:, len(last)] for states in first),
+                native,
+            )
+            outputs.append(y.flip(1) if suffix else y)
             last.append(state)
         x = torch.cat(outputs, -1) if module.bidirectional else outputs[0]
     return x, *(torch.stack(states, 1) for states in zip(*last, strict=True))
-
-
-def _sweep(
-    mode: str, w: dict[str, Tensor], x: Tensor, real: Tensor | None, state: State, backwards: bool
-) -> tuple[Tensor, State]:
-    """One layer in one direction."""
-    inputs = affine(x.flatten(1, 2), w["weight_ih"], w.get("bias_ih")).unflatten(1, x.shape[1:3])
-    steps, cell = inputs.unbind(1), functools.partial(_cell, mode, w)
-    outputs = list(steps)
-    for step in reversed(range(len(steps))) if backwards else range(len(steps)):
-        new = cell(steps[step], state)
-        if real is not None:
-            counts = real[:, step, :, None]
-            new = tuple(a.where(counts, b) for a, b in zip(new, state, strict=True))
-        state, outputs[step] = new, new[0]
-    return torch.stack(outputs, 1), state
-
-
-def _cell(mode: str, w: dict[str, Tensor], x: Tensor, state: State) -> State:
-    """The formulas in torch's documentation. `x` has been through its weight and bias."""
-    hidden = affine(state[0], w["weight_hh"], w.get("bias_hh"))
-    if mode == "GRU":
-        width = state[0].shape[-1]
-        reset, update = (x[..., : 2 * width] + hidden[..., : 2 * width]).sigmoid().chunk(2, -1)
-        new = x[..., 2 * width :].addcmul(reset, hidden[..., 2 * width :]).tanh()
-        return (new.lerp(state[0], update),)
-    if mode != "LSTM":
-        return ((x + hidden).tanh() if mode == "RNN_TANH" else (x + hidden).relu(),)
-    admit, keep, new, show = (x + hidden).chunk(4, -1)
-    cell = (keep.sigmoid() * state[1]).addcmul(admit.sigmoid(), new.tanh())
-    shown = show.sigmoid() * cell.tanh()
-    return affine(shown, w["weight_hr"], None) if "weight_hr" in w else shown, cell

@@ -44,11 +44,11 @@ def batch_norm(layer: BatchNorm, x: Tensor) -> Tensor:
 def run_recurrent(module: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     """Takes the place of a recurrent layer's forward."""
     weights = [getattr(module, name) for name in module._flat_weights_names]
-    return _recurrent(module, input, hx, weights)
+    return recur(module, input, hx, weights)
 
 
-def _recurrent(module: nn.RNNBase, input: Any, hx: Any, weights: list[Tensor]) -> Any:
-    return _through_modes(_recurrent, weights, module, input, hx, weights)
+def recur(module: nn.RNNBase, input: Any, hx: Any, weights: list[Tensor]) -> Any:
+    return _through_modes(recur, weights, module, input, hx, weights)
 
 
 class Rules(TorchFunctionMode):
@@ -155,6 +155,32 @@ class Rules(TorchFunctionMode):
             return F.dropout(input, p, training, inplace)
         return self._unmap(lambda x: dropout(self._unmap.each(x), p), input)
 
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **further: Any,
+    ) -> Tensor:
+        """With the native dropout. It looks for rows with nothing to see in the mask alone."""
+        if not self._native or further.get("enable_gqa") or (is_causal and attn_mask is not None):
+            given = query, key, value, attn_mask, dropout_p, is_causal
+            return F.scaled_dot_product_attention(*given, **further)
+        scale = further.get("scale")
+        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        if attn_mask is None:
+            return self.dropout(scores.softmax(-1), dropout_p) @ value
+        if attn_mask.dtype == torch.bool:
+            attn_mask = attn_mask.to(scores.dtype).log()
+        sees = (attn_mask != -torch.inf).any(-1, keepdim=True)
+        weights = (scores + attn_mask.where(sees, 0)).softmax(-1)
+        return (self.dropout(weights, dropout_p) @ value) * sees
+
     def batch_norm(self, layer: BatchNorm, x: Tensor) -> Tensor:
         layer.module._check_input_dim(x)
         layer.training, mask = layer.module.training, self._call.mask
@@ -166,7 +192,7 @@ class Rules(TorchFunctionMode):
         return self._unmap(lambda x: layer(call, self._unmap.each(x)), x)
 
     def recurrent(self, module: nn.RNNBase, input: Any, hx: Any, weights: list[Tensor]) -> Any:
-        return recurrent.forward(self._unmap, module, input, hx, weights)
+        return recurrent.forward(self._unmap, module, input, hx, weights, self._native)
 
     def _product(self, product: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:
         low = self._call.low_precision
@@ -208,9 +234,10 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.conv1d: Rules.conv1d,
     F.conv2d: Rules.conv2d,
     F.embedding: Rules.embedding,
+    F.scaled_dot_product_attention: Rules.attention,
     F.dropout: Rules.dropout,
     batch_norm: Rules.batch_norm,
-    _recurrent: Rules.recurrent,
+    recur: Rules.recurrent,
     torch._pack_padded_sequence: lambda _, *given: recurrent.pack(*given),
     torch._pad_packed_sequence: lambda _, *given: recurrent.unpack(*given),
 }

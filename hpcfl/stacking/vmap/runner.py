@@ -4,25 +4,44 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hpcfl.data.inputs import LENGTH
 from hpcfl.errors import is_out_of_memory
 from hpcfl.models.network import Network, row_major
 from hpcfl.stacking.call import Call
 from hpcfl.stacking.layers import BatchNorm
 from hpcfl.stacking.plain import PlainRunner, set_mode, training_context
 from hpcfl.stacking.vmap import rules
+from hpcfl.stacking.vmap.groups import by_length, in_groups
 from hpcfl.stacking.vmap.unmapped import Unmap
 
 Tensors = dict[str, Tensor]
 Watcher = Callable[[Tensors], AbstractContextManager[Any]]
 """From a client's samples to a context in which the module runs."""
+_CALL = 10_000
+"""An operation's time in Python, in values written. A change alters the low bits of saved runs."""
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the survey has learnt of a module."""
+
+    stored: int = 0
+    """How many values one sample of full length writes to memory."""
+    operations: int = 0
+    branches: bool = False
+    """Whether forward takes a Python number from the lengths of texts."""
+    takes_one_sample: bool = False
+    has_float32: bool = False
+    """Whether forward rounds to it, although the weights are in float64."""
 
 
 class VmapRunner:
@@ -31,10 +50,12 @@ class VmapRunner:
     name = "vmap"
     obstacle: str | None = None
 
-    def __init__(self, network: Network, native: bool = False, stored: int = 0) -> None:
+    def __init__(
+        self, network: Network, native: bool = False, findings: Findings | None = None
+    ) -> None:
         self.linear_rows: Mapping[str, int] = {}
-        self.stored = stored
-        """How many values one sample of full length writes to memory."""
+        self._findings = findings or Findings()
+        self.stored = self._findings.stored
         self.watcher: Watcher | None = None
         """For the start-up check, which must also see every error."""
         self._network, self._native, self._plain = network, native, PlainRunner(network, None)
@@ -53,17 +74,40 @@ class VmapRunner:
         """The buffers that differ between clients. Nothing writes to the others."""
         self._constants = dict(network.module.named_buffers()).keys() - self.statistics
         self._derived = [layer for layer in network.module.modules() if _derives_weights(layer)]
+        self._sorts = bool(findings) and native and network.inputs.ragged and network.inputs.trims
+        each = max(1, self.stored // network.inputs.shape[0]) if self._sorts else 1
+        trained, frozen = (network.count(trains) for trains in (True, False))
+        self._overhead = (_CALL * self._findings.operations + frozen / 10) / each
+        """What a further call of the module costs, in positions of a text."""
+        alone = self._findings.takes_one_sample and not (network.batch_norms() or self.statistics)
+        self._by_sample = self._sorts and alone and trained < 4 * each
+        """Whether it pays to copy a client's weights for each sample, and sort those."""
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:
-        if len(x) == 1 and call.mask is None and not self.watcher:
+        if len(x) == 1 and call.mask is None and not (self.watcher or self._by_sample):
             return self._plain(x, call)
         set_mode(self._network, call.training)
-        return self._in_groups(x, call)
+        needed = (LENGTH, *self._network.calling.arrays)
+        call = replace(call, arrays={k: call.arrays[k] for k in needed if k in call.arrays})
+        return self._by_length(x, call) if self._sorts else self._attempt(x, call)
 
-    def _in_groups(self, x: Tensor, call: Call) -> Tensor:
+    def _by_length(self, x: Tensor, call: Call) -> Tensor:
+        """A CPU pays for each position of padding, so texts of similar lengths go together."""
+        lengths = call.arrays[LENGTH].numpy()
+        if self._by_sample:
+            rows = np.flatnonzero(np.ones_like(lengths) if call.mask is None else call.mask)
+            groups = [rows[group] for group in by_length(lengths.ravel()[rows], self._overhead)]
+        elif len(groups := by_length(lengths.max(1), self._overhead / x.shape[1])) == 1:
+            return self._attempt(x, call)
+        return in_groups(self._attempt, x, call, groups, self.statistics, self._by_sample)
+
+    def _attempt(self, x: Tensor, call: Call) -> Tensor:
         """Where forward branches on the lengths of texts, clients that agree go together."""
+        if self._sorts:
+            # With some padding after every text, the clients agree on whether there is any.
+            x = x[:, :, : int(call.arrays[LENGTH].max()) + self._findings.branches]
         statistics = {name: call.tensors[name].clone() for name in self.statistics}
-        tensors, run = {**call.tensors, **statistics}, self._in_groups
+        tensors, run = {**call.tensors, **statistics}, self._attempt
         try:
             output, features = self._mapped(x, replace(call, tensors=tensors))
         except rules.Disagreement as disagreement:
@@ -79,28 +123,7 @@ class VmapRunner:
             if call.features is not None:
                 call.features.extend(features)
             return output
-        parts = [self._some(run, x, call, torch.tensor(group, device=x.device)) for group in groups]
-        order = torch.tensor([row for group in groups for row in group], device=x.device).argsort()
-        output, *features = (torch.cat(pieces)[order] for pieces in zip(*parts, strict=True))
-        if call.features is not None:
-            call.features.extend(features)
-        return output
-
-    def _some(
-        self, run: Callable[[Tensor, Call], Tensor], x: Tensor, call: Call, rows: Tensor
-    ) -> list[Tensor]:
-        """The output, and then the features, of some clients."""
-        own = replace(
-            call,
-            tensors={name: tensor[rows] for name, tensor in call.tensors.items()},
-            mask=None if call.mask is None else call.mask[rows],
-            features=None if call.features is None else [],
-            arrays={name: array[rows] for name, array in call.arrays.items()},
-        )
-        output = run(x[rows], own)
-        for name in self.statistics if call.updates_buffers else ():
-            call.tensors[name].data[rows] = own.tensors[name]
-        return [output, *(own.features or ())]
+        return in_groups(run, x, call, groups, self.statistics)
 
     def _alone(self, x: Tensor, call: Call) -> Tensor:
         """One client through the plain module. Its padding samples get its first one's results."""

@@ -9,7 +9,6 @@ import gc
 import pickle
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from hpcfl.models.network import Network
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.tracing import random_states
-from hpcfl.stacking.vmap.runner import Tensors, VmapRunner
+from hpcfl.stacking.vmap.runner import Findings, Tensors, VmapRunner
 from hpcfl.stacking.vmap.watch import Watch, leaves
 
 Run = Callable[[Tensors, bool], Tensor]
@@ -31,17 +30,9 @@ _BUDGET = 1 << 25
 _MIXES = "forward mixes the samples of a batch"
 
 
-@dataclass(frozen=True)
-class Findings:
-    stored: int
-    """How many values one sample of full length writes to memory."""
-    has_float32: bool
-    """Whether forward rounds to it, although the weights are in float64."""
-
-
 def survey(network: Network, runner: VmapRunner, run: Run, batch_size: int) -> Findings:
     """Raises NotStackable. The network is a copy, in float64."""
-    trials = _Trials(network, runner, run)
+    trials, takes_one = _Trials(network, runner, run), True
     for training in (False, True):
         three = network.examples(3)
         first, attributes = trials.watch(three, training), _attributes(network.module)
@@ -51,11 +42,11 @@ def survey(network: Network, runner: VmapRunner, run: Run, batch_size: int) -> F
         stored = first.stored // 3 + 1
         many = max(5, min(batch_size, _BUDGET // stored))
         _require_alike(first, trials.watch(network.examples(many), training))
-        trials.with_one_sample(first, training)
+        takes_one &= trials.with_one_sample(first, training)
         trials.with_a_spoilt_sample(three, training)
     if network.inputs.ragged and network.inputs.trims:
         stored = trials.with_more_padding(stored)
-    return Findings(stored, first.has_float32)
+    return Findings(stored, len(first.operations), first.branches, takes_one, first.has_float32)
 
 
 class _Trials:
@@ -76,7 +67,8 @@ class _Trials:
             raise NotStackable("forward keeps a tensor from one call to the next")
         return watch
 
-    def with_one_sample(self, three: Watch, training: bool) -> None:
+    def with_one_sample(self, three: Watch, training: bool) -> bool:
+        """Returns whether the module takes it. If not, it may still never meet one."""
         samples = self._network.examples(1)
         if self._network.inputs.ragged:  # A lone text has no padding, and forward may notice.
             thrice = {name: torch.cat([array] * 3) for name, array in samples.items()}
@@ -84,8 +76,9 @@ class _Trials:
         try:
             one = self.watch(samples, training)
         except (RuntimeError, ValueError, IndexError):
-            return  # A module that fails on one sample is of use where no batch has only one.
+            return False
         _require_alike(three, one)
+        return one.output.shape == (1, *three.output.shape[1:])
 
     def with_a_spoilt_sample(self, samples: Tensors, training: bool) -> None:
         """NaN gets through clamps and zero weights, which hide a mixing of ordinary values."""

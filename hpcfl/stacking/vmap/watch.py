@@ -74,6 +74,8 @@ class Watch(TorchFunctionMode):
         self.operations: list[Operation] = []
         """Those that use more than constants."""
         self.stored, self.has_float32 = 0, False
+        self.branches = False
+        """Whether it takes a Python number from the lengths."""
         self.fault: NotStackable | None = None
 
     @contextmanager
@@ -113,6 +115,7 @@ class Watch(TorchFunctionMode):
             self._read(tensor)
         if function in rules.READS and origin & ~_From.LENGTHS:
             self._refuse("forward branches on a tensor's value, or takes a Python number from one")
+        self.branches |= function in rules.READS and bool(origin)
         if name in ("requires_grad", "grad_fn") and origin:
             self._refuse("forward asks whether a tensor has a gradient")
         target = kwargs.get("out", args[:1] if _writes(name, kwargs) else ())
@@ -126,6 +129,8 @@ class Watch(TorchFunctionMode):
             self._share(tensors[0], results, certainly=name in _VIEWS)
         elif _From.SAMPLES in origin:
             self.stored += sum(t.numel() for t in results if all(t is not g for g in tensors))
+        if function is rules.recur:  # Its gates and states at each position.
+            self.stored += 8 * args[0].num_layers * results[0].numel()
         if name in DRAWS:
             origin |= _From.DRAWS
         if origin:
