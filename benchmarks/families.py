@@ -41,7 +41,7 @@ class Workload:
 
 MINILM = {"name": "hf:sentence-transformers/all-MiniLM-L6-v2", "lora": {"rank": 8}}
 WORKLOADS = {
-    "lora": Workload(MINILM, (64,), 30_000, usual=13, cohort=16, samples=8),
+    "lora": Workload(MINILM, (64,), 30_000, usual=13, samples=8),
     "cnn1d": Workload({"name": "cnn1d"}, (3, 64)),
     "transformer": Workload({"name": "transformer"}, (64,), 80, usual=13),
     "lstm": Workload({"name": "lstm"}, (64,), 80, usual=13),
@@ -140,7 +140,7 @@ def compare(name: str, options: argparse.Namespace, out: Path) -> None:
     for _ in range(options.repeats):  # By turns, since a machine's speed drifts.
         run = with_hpcfl(workload, data, out, rounds, runner=options.runner)
         seconds["hpcfl"].append(np.mean([row["seconds"] for row in run.metrics[1:]]))
-        model, marks = trainable_model(run), []
+        model, marks = run.model().train(), []
         for number in range(1, rounds + 1):
             plain_round(workload, data, model, number)
             marks.append(time.perf_counter())
@@ -160,10 +160,6 @@ def compare(name: str, options: argparse.Namespace, out: Path) -> None:
         f"{two - one:,} of {theirs:,} ({(two - one) / theirs:.0%})",
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def trainable_model(run: hpcfl.Run) -> torch.nn.Module:
-    return run.model().train()
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpcfl.data.inputs import LENGTH
@@ -104,8 +105,7 @@ class VmapRunner:
     def _attempt(self, x: Tensor, call: Call) -> Tensor:
         """Where forward branches on the lengths of texts, clients that agree go together."""
         if self._sorts:
-            # With some padding after every text, the clients agree on whether there is any.
-            x = x[:, :, : int(call.arrays[LENGTH].max()) + self._findings.branches]
+            x = self._trimmed(x, call)
         statistics = {name: call.tensors[name].clone() for name in self.statistics}
         tensors, run = {**call.tensors, **statistics}, self._attempt
         try:
@@ -124,6 +124,14 @@ class VmapRunner:
                 call.features.extend(features)
             return output
         return in_groups(run, x, call, groups, self.statistics)
+
+    def _trimmed(self, x: Tensor, call: Call) -> Tensor:
+        """To the longest text. One position more makes clients agree on whether any is padding."""
+        inputs = self._network.inputs
+        width = min(int(call.arrays[LENGTH].max()) + self._findings.branches, inputs.shape[0])
+        if width <= x.shape[2] or inputs.dense or call.features is not None:
+            return x[:, :, :width]  # A result for each position may not outgrow the batch.
+        return F.pad(x, (0, 1), value=inputs.padding)
 
     def _alone(self, x: Tensor, call: Call) -> Tensor:
         """One client through the plain module. Its padding samples get its first one's results."""
