@@ -32,6 +32,7 @@ from hpcfl.data.store import Store
 from hpcfl.data.text.tokeniser import Tokenising
 from hpcfl.errors import InputError, locate
 from hpcfl.models import hub
+from hpcfl.newer import member
 from hpcfl.options import Choice, Role, validate
 from hpcfl.parts import Parts
 from hpcfl.parts.criteria import built_in_criterion
@@ -86,7 +87,7 @@ class Assembly:
         source: Features | None,
     ) -> Path:
         inputs, task = self.config.input, self.parts.task
-        kind = "as given" if task.categorical else task.labels
+        kind: Any = "as given" if task.categorical else member(task, "labels")
         ignore = listed(getattr(task, "ignore", None)) if kind == "masks" else []
         if place == "source":
             text = self._tokenising()
@@ -100,7 +101,9 @@ class Assembly:
     def _tokenising(self) -> Tokenising | None:
         """None unless the source is text."""
         inputs, from_hub, task = self.config.input, self.parts.model.hub, self.parts.task
-        implied = isinstance(task, NextToken) or (inputs.tokens and task.labels == "none")
+        implied = isinstance(task, NextToken) or (
+            inputs.tokens and member(task, "labels") == "none"
+        )
         if self.config.source.text is None and not implied:
             for option in inputs.model_dump(include={"tokeniser", "max_length"}, exclude_none=True):
                 raise InputError(f"input.{option}: is for text; set source.text, or remove it")

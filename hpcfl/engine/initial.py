@@ -18,9 +18,9 @@ from hpcfl.models.heads import widths
 from hpcfl.models.network import Network
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
+from hpcfl.newer import defines, member
 from hpcfl.parts import Parts
 from hpcfl.parts.algorithm import Algorithm
-from hpcfl.parts.checks import redefines
 from hpcfl.parts.transforms import Payload
 from hpcfl.parts.vector import Vector, copied
 from hpcfl.parts.views import Setup
@@ -29,12 +29,12 @@ from hpcfl.parts.views import Setup
 def freeze(parts: Parts, network: Network, options: ClientOptions, seed: int) -> tuple[str, ...]:
     """Freeze the parameters that the algorithm names, and return those names."""
     algorithm = parts.algorithm
-    if not redefines(algorithm, Algorithm, "frozen_parameters"):
+    if not defines(algorithm, Algorithm, "frozen_parameters"):
         return ()
     setup = _describe(parts, network, options, *_model_of(network))
     with seeded(key(seed, "algorithm")):
         _check(algorithm, setup)
-        names = tuple(algorithm.frozen_parameters(setup))
+        names = tuple(member(algorithm, "frozen_parameters")(setup))
     if unknown := set(names) - setup.weights.keys():
         raise InputError(
             f"{type(algorithm).__name__}.frozen_parameters names {min(unknown)!r}, which is no "
@@ -60,7 +60,7 @@ def initial_state(
     setup = _describe(parts, network, options, weights, buffers)
     parts.criterion.check(setup)
     with seeded(key(seed, "algorithm")):
-        if not redefines(algorithm, Algorithm, "frozen_parameters"):  # Else `freeze` has asked.
+        if not defines(algorithm, Algorithm, "frozen_parameters"):  # Else `freeze` has asked.
             _check(algorithm, setup)
         extras = _with_client_axis(to_device(algorithm.extra_parameters(setup), hardware))
         if taken := extras.keys() & network.tensors().keys():

@@ -13,7 +13,8 @@ from hpcfl.engine.hardware import Hardware
 from hpcfl.errors import InputError
 from hpcfl.models.network import Network
 from hpcfl.mpi.world import World
-from hpcfl.parts.checks import prediction_counts, redefines
+from hpcfl.newer import defines
+from hpcfl.parts.checks import prediction_counts
 from hpcfl.parts.tasks import Task
 
 
@@ -21,7 +22,7 @@ def count_predictions(
     task: Task, split: Split, network: Network, hardware: Hardware, world: World
 ) -> np.ndarray:
     """[clients]. Unless the task counts them, a sample is one prediction."""
-    if not redefines(task, Task, "prediction_counts"):
+    if not defines(task, Task, "prediction_counts"):
         return split.sizes
     feed = Feed(split, network.inputs, replace(hardware, device=torch.device("cpu")), Clock())
     each = torch.zeros(len(split), dtype=torch.float64)

@@ -25,6 +25,7 @@ from hpcfl.engine.steps import choose_strategy
 from hpcfl.errors import HpcflError, InputError
 from hpcfl.keys import generator, key
 from hpcfl.models.seeding import seeded
+from hpcfl.newer import member
 from hpcfl.parts.algorithm import Algorithm
 from hpcfl.parts.checks import expect, prediction_counts, sample_losses, shape_of, weighted_mean
 from hpcfl.parts.vector import Vector
@@ -107,7 +108,7 @@ class Stack:
     @property
     def class_counts(self) -> Tensor:
         if self.state.class_counts is None:
-            if (task := self.context.parts.task).labels in ("none", "sets", "masks"):
+            if member(task := self.context.parts.task, "labels") != "as given":
                 raise InputError(
                     f"stack.class_counts needs one class for each sample, and {type(task).__name__}"
                     " has none; use a method and a criterion that do without"

@@ -26,6 +26,7 @@ from hpcfl.models.network import Network, row_major
 from hpcfl.models.new_head import calling_with
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
+from hpcfl.newer import member
 from hpcfl.parts.checks import mean_loss
 from hpcfl.parts.tasks import Samples, Task
 from hpcfl.stacking.plain import one_value_rule
@@ -257,7 +258,7 @@ class Target:
                 yield min(1.0, step / rising), places
 
     def _few(self, store: Store, shots: int) -> np.ndarray:
-        if store.classes is None or self._task.labels != "as given":
+        if store.classes is None or member(self._task, "labels") != "as given":
             raise InputError(
                 "finetune.shots: counts samples of a class, and this task has none for a sample; "
                 "remove it"

@@ -30,6 +30,7 @@ from hpcfl.models.pretrained import fetch
 from hpcfl.mpi.faults import guard
 from hpcfl.mpi.startup import connect
 from hpcfl.mpi.world import World
+from hpcfl.newer import member
 from hpcfl.parts import Parts
 from hpcfl.parts.tasks import Task
 from hpcfl.runs import code
@@ -250,7 +251,7 @@ class Experiment:
         return Result(
             metric=next(iter(task.better)),
             better=dict(task.better),
-            units={name: unit_of(name, task.metric_units) for name in task.better},
+            units={name: unit_of(name, member(task, "metric_units")) for name in task.better},
             time=self._clock.seconds,
             machine={
                 "ranks": self._world.size,

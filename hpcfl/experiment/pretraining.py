@@ -25,6 +25,7 @@ from hpcfl.experiment.progress import Display
 from hpcfl.experiment.scoring import Scorer
 from hpcfl.keys import key
 from hpcfl.models.seeding import seeded
+from hpcfl.newer import member
 from hpcfl.runs import checkpoints
 from hpcfl.runs.folder import RunFolder
 from hpcfl.runs.metrics import BOOKKEEPING, GRADIENT_STATISTICS, probe_prefix
@@ -90,7 +91,7 @@ class Pretraining:
             )
 
         progress = self._display.rounds(
-            state.round, config.rounds, next(iter(task.better)), task.metric_units
+            state.round, config.rounds, next(iter(task.better)), member(task, "metric_units")
         )
         with signals.deferred(), progress as show:
             while not self._done():

@@ -35,6 +35,7 @@ from hpcfl.models.discovery import blaming_the_model
 from hpcfl.models.network import Network
 from hpcfl.models.snapshot import snapshot
 from hpcfl.mpi.world import World
+from hpcfl.newer import member
 from hpcfl.runs.run import Run
 
 _CLIENTS_DESCRIBED = 100
@@ -158,7 +159,7 @@ def _announce(config: Config, context: Context, display: Display) -> None:
 def _describe_source(assembly: Assembly, source: Store) -> dict[str, Any]:
     """What a run keeps of its source, so that fine-tuning and reports can do without the store."""
     task, train, classes = assembly.parts.task, source.splits["train"], source.class_count
-    inputs = Inputs.for_source(assembly.config.input, source, task.dense)
+    inputs = Inputs.for_source(assembly.config.input, source, member(task, "dense"))
     outputs = task.outputs(source.shapes, classes)
     facts = {
         "model": {**inputs.facts(), "outputs": outputs},

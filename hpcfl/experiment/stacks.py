@@ -68,7 +68,7 @@ def size_stacks(
 def _against_vmap(assembly: Assembly, network: Network, hardware: Hardware) -> str | None:
     """Why it would gain nothing or be unsafe, whatever the model does."""
     config, task = assembly.config, assembly.parts.task
-    if network.inputs.ragged and task.dense and type(task) not in TASKS.values():
+    if network.inputs.ragged and network.inputs.dense and type(task) not in TASKS.values():
         return (
             f"{type(task).__name__} may count the padding after texts, which a stack lengthens; "
             "if it does not, set engine.runner=vmap"

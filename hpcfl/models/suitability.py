@@ -11,13 +11,16 @@ from torch import Tensor
 from hpcfl.errors import InputError
 from hpcfl.models.heads import possible_heads, recording
 from hpcfl.models.positions import looks_ahead
+from hpcfl.newer import member
 
 if TYPE_CHECKING:
     from hpcfl.models.network import Network
 
 
 def predicts_tokens(network: Network, task: Any) -> bool:
-    return bool(task.dense and task.labels == "none" and network.inputs.tokens)
+    return bool(
+        member(task, "dense") and member(task, "labels") == "none" and network.inputs.tokens
+    )
 
 
 def gives_single_logit(network: Network, task: Any) -> bool:
@@ -27,16 +30,17 @@ def gives_single_logit(network: Network, task: Any) -> bool:
         return False
     if task.categorical:
         return shape in ((), (1,))
-    return task.labels == "masks" and len(shape) > 1 and shape[0] == 1
+    return member(task, "labels") == "masks" and len(shape) > 1 and shape[0] == 1
 
 
 def expected_shape(
     network: Network, task: Any, samples: Mapping[str, Tensor]
 ) -> tuple[int, ...] | None:
     """Of the output for one of these samples. None if only the task knows."""
-    if task.categorical or task.labels == "sets":
+    labels = member(task, "labels")
+    if task.categorical or labels == "sets":
         return (network.outputs,)
-    if task.labels == "masks":
+    if labels == "masks":
         return (network.outputs, *samples["x"].shape[2:])
     if predicts_tokens(network, task):
         return (samples["x"].shape[1], network.outputs)
@@ -48,7 +52,7 @@ def check_shape(network: Network, task: Any) -> None:
     if expected in (None, shape):
         return
     remedy = "size its last layer by the `classes` argument"
-    if task.labels == "masks":
+    if member(task, "labels") == "masks":
         need = f"the task needs (classes, height, width), which is {expected}"
         remedy += ", and keep the size of the image"
     elif predicts_tokens(network, task):
@@ -64,8 +68,8 @@ def check_shape(network: Network, task: Any) -> None:
 
 def check_values(network: Network, task: Any) -> list[str]:
     """Refuse outputs that would make every score meaningless, and return warnings for others."""
-    tokens = predicts_tokens(network, task)
-    if not (task.categorical or tokens or task.labels in ("sets", "masks")):
+    tokens, labels = predicts_tokens(network, task), member(task, "labels")
+    if not (task.categorical or tokens or labels in ("sets", "masks")):
         return []
     if tokens and looks_ahead(network):
         raise InputError(
@@ -86,7 +90,7 @@ def check_values(network: Network, task: Any) -> list[str]:
         for _, logits in made
         if logits is not None
     )
-    binary = calling.single_logit or task.labels == "sets"
+    binary = calling.single_logit or labels == "sets"
     if squashed and binary:
         raise InputError(
             "model.name: the model ends with a sigmoid, and the task takes logits, so every "
@@ -94,7 +98,7 @@ def check_values(network: Network, task: Any) -> list[str]:
         )
     totals = output.sum(-1 if tokens or output.ndim < 2 else 1)
     sums_to_one = network.outputs > 1 and torch.allclose(totals, torch.ones_like(totals), 1e-4)
-    if sums_to_one and task.labels == "sets":
+    if sums_to_one and labels == "sets":
         raise InputError(
             "model.name: the model ends with a softmax, and the task takes a logit for each "
             "label, so every answer would be yes; remove the softmax"

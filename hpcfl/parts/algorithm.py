@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
+from hpcfl.newer import keep_options_required
 from hpcfl.parts.vector import Vector
 from hpcfl.parts.views import Batch, Server, Setup, Stack, State
 
@@ -12,6 +14,10 @@ from hpcfl.parts.views import Batch, Server, Setup, Stack, State
 @dataclass(frozen=True)
 class Algorithm:
     """Subclass as a frozen dataclass whose fields are the options. The hooks run in this order."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        keep_options_required(cls, "frozen_parameters")
 
     def check(self, setup: Setup) -> None:
         """Raise `InputError` if the method would be wrong in this set-up."""

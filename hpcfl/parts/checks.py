@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hpcfl.errors import HpcflError
+from hpcfl.newer import member
 from hpcfl.parts.tasks import Samples, Task
 from hpcfl.parts.vector import Vector
 
@@ -40,7 +41,7 @@ def sample_losses(task: Task, output: Tensor, samples: Samples) -> Tensor:
 
 
 def prediction_counts(task: Task, samples: Samples) -> Tensor | None:
-    if (counts := task.prediction_counts(samples)) is None:
+    if (counts := member(task, "prediction_counts")(samples)) is None:
         return None
     meaning = "one number for each sample, a tensor"
     return expect(counts, (len(samples["x"]),), task, "prediction_counts", meaning)

@@ -3,17 +3,22 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hpcfl.data.inputs import IGNORED, LENGTH
+from hpcfl.newer import keep_options_required
 from hpcfl.options import BelowOne
 
 Samples = Mapping[str, Tensor]
 """The store's named arrays, each [samples, ...]."""
+
+
+def _percentages(*metrics: str) -> Mapping[str, str]:
+    return dict.fromkeys(metrics, "%")
 
 
 @dataclass(frozen=True)
@@ -22,14 +27,20 @@ class Task:
 
     categorical: ClassVar[bool] = False
     """Whether `y` holds classes, which are then numbered from 0."""
-    labels: ClassVar[Literal["as given", "none", "sets", "masks"]] = "as given"
-    """Unless it is categorical, what `y` is: absent, 0 or 1 for each class, or a class a pixel."""
-    dense: ClassVar[bool] = False
-    """Whether the model gives an output for each position or pixel."""
     better: ClassVar[Mapping[str, str]] = {"loss": "lower"}
     """`higher` or `lower` for each metric. The first is the main one, which early stopping uses."""
-    metric_units: ClassVar[Mapping[str, str]] = {}
+
+    # An annotation here or in a built-in task would put a user's field of that name first.
+    labels = "as given"
+    """Unless it is categorical, what `y` is: `none`, `sets` of 0 or 1 a class, or `masks`."""
+    dense = False
+    """Whether the model gives an output for each position or pixel."""
+    metric_units = _percentages()
     """Shown beside a metric's values. `%` is for a fraction, which is shown times 100."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        keep_options_required(cls, "labels", "dense", "metric_units", "prediction_counts")
 
     def outputs(self, shapes: Mapping[str, tuple[int, ...]], classes: int) -> int:
         """The width of the model's output, given one sample's shape in each array."""
@@ -66,7 +77,7 @@ class Classification(Task):
         "loss": "lower",
         "calibration_error": "lower",
     }
-    metric_units: ClassVar = {"accuracy": "%", "balanced_accuracy": "%"}
+    metric_units = _percentages("accuracy", "balanced_accuracy")
 
     def loss(self, output: Tensor, samples: Samples) -> Tensor:
         return F.cross_entropy(output, samples["y"], reduction="none")
@@ -111,10 +122,10 @@ class Regression(Task):
 class NextToken(Task):
     """Cross-entropy of each token but a text's first, from the output at the position before."""
 
-    labels: ClassVar = "none"
-    dense: ClassVar = True
+    labels = "none"
+    dense = True
     better: ClassVar = {"perplexity": "lower", "accuracy": "higher", "loss": "lower"}
-    metric_units: ClassVar = {"accuracy": "%"}
+    metric_units = _percentages("accuracy")
 
     def prediction_counts(self, samples: Samples) -> Tensor:
         return (self._following(samples) != IGNORED).sum(1)
@@ -147,14 +158,14 @@ class MultiLabel(Task):
     threshold: BelowOne = 0.5
     """A class is predicted where its probability is above this."""
 
-    labels: ClassVar = "sets"
+    labels = "sets"
     better: ClassVar = {
         "micro_f1": "higher",
         "macro_f1": "higher",
         "exact_match": "higher",
         "loss": "lower",
     }
-    metric_units: ClassVar = {"micro_f1": "%", "macro_f1": "%", "exact_match": "%"}
+    metric_units = _percentages("micro_f1", "macro_f1", "exact_match")
 
     def loss(self, output: Tensor, samples: Samples) -> Tensor:
         y = samples["y"].to(output.dtype)
@@ -182,10 +193,10 @@ class Segmentation(Task):
     ignore: int | list[int] | None = None
     """The values in the masks of the pixels that do not count. The store has `IGNORED` there."""
 
-    labels: ClassVar = "masks"
-    dense: ClassVar = True
+    labels = "masks"
+    dense = True
     better: ClassVar = {"dice": "higher", "iou": "higher", "accuracy": "higher", "loss": "lower"}
-    metric_units: ClassVar = {"dice": "%", "iou": "%", "accuracy": "%"}
+    metric_units = _percentages("dice", "iou", "accuracy")
 
     def prediction_counts(self, samples: Samples) -> Tensor:
         return (samples["y"] != IGNORED).flatten(1).sum(1)

@@ -1,0 +1,65 @@
+"""The members that the parts' base classes have gained since version 0.1.0.
+
+A subclass written before may use such a name for an option or a helper of its own. So hpcfl reads
+these members only through `member`, and never as attributes.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import field, fields
+from types import MethodType
+from typing import Any
+
+_LABELS = ("as given", "none", "sets", "masks")
+_OF_OTHER_HOOKS = {"stack", "batch", "server", "output", "outputs"}
+
+
+def _is_hook(value: Any) -> bool:
+    """Whether it is a method of one argument, which is not named for what other hooks get."""
+    if not inspect.isroutine(value):
+        return False
+    names = inspect.signature(value).parameters.keys()
+    return len(names) == 1 and names.isdisjoint(_OF_OTHER_HOOKS)
+
+
+def _is_units(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(unit, str) for unit in value.values())
+
+
+_FORMS: dict[str, Callable[[Any], bool]] = {
+    "labels": lambda value: isinstance(value, str) and value in _LABELS,
+    "dense": lambda value: isinstance(value, bool),
+    "metric_units": _is_units,
+    "prediction_counts": _is_hook,
+    "frozen_parameters": _is_hook,
+}
+
+
+def member(part: Any, name: str) -> Any:
+    """The part's own, or else that of the built-in class that it extends."""
+    if _is_given(part, name):
+        return getattr(part, name)
+    value = getattr(_built_in(part), name)
+    return MethodType(value, part) if inspect.isfunction(value) else value
+
+
+def defines(part: Any, base: type, name: str) -> bool:
+    """Whether `member` is another than the base class's."""
+    return _is_given(part, name) or getattr(_built_in(part), name) is not getattr(base, name)
+
+
+def keep_options_required(subclass: type, *names: str) -> None:
+    """A dataclass would take the inherited member for the default of a field that has none."""
+    for name in (inspect.get_annotations(subclass).keys() & set(names)) - vars(subclass).keys():
+        setattr(subclass, name, field())
+
+
+def _is_given(part: Any, name: str) -> bool:
+    """Whether a user's class gives it, in the documented form and not as an option."""
+    if getattr(type(part), name, None) is getattr(_built_in(part), name):
+        return False
+    return all(f.name != name for f in fields(part)) and _FORMS[name](getattr(part, name))
+
+
+def _built_in(part: Any) -> type:
+    return next(kind for kind in type(part).__mro__ if kind.__module__.startswith("hpcfl."))
