@@ -33,7 +33,6 @@ class Network:
     """Of the head's input, for three of `examples`."""
     ends_with_head = False
     """Whether the output is a Linear head's, on one row of features for each sample."""
-    depends_on_padding = False
 
     def __init__(
         self,
@@ -203,16 +202,17 @@ class Network:
     @torch.no_grad()
     def _try_further(self) -> None:
         """The trials that leave no trace on the module."""
+        sees_padding = False
         if self.inputs.ragged:
             with undisturbed(self.module):
                 if self.inputs.trims and not positions.takes_any_width(self):
                     self.inputs = replace(self.inputs, trims=False)
                     self._probe()
-                self.depends_on_padding = positions.depends_on_padding(self)
+                sees_padding = positions.depends_on_padding(self)
             if not self.inputs.trims:
                 width = self.inputs.shape[0]
                 self.notes.append(f"the model takes no shorter texts, so all are padded to {width}")
-        if self.depends_on_padding:
+        if sees_padding:
             self.warnings.append(
                 "the model's result for a text depends on the padding after it, and so on the "
                 "other texts of its batch; let forward take `attention_mask` or `lengths`, and "
