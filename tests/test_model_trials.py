@@ -41,6 +41,13 @@ def test_a_fault_in_training_comes_at_once_and_names_the_model(forward, message,
     refused(tmp_path, f"model.name: the model fails in training.*{message}", model=around(forward))
 
 
+def test_a_fault_in_choosing_the_runner_is_not_blamed_on_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("hpcfl.experiment.stacks.make_runner", lambda *_: {}["ours"])
+    with pytest.raises(hpcfl.HpcflError, match="KeyError") as caught:
+        small.run(tmp_path)
+    assert caught.value.exit_code == 1 and "model.name" not in str(caught.value)
+
+
 def test_a_model_that_needs_its_real_batch_size_still_runs(tmp_path):
     def forward(self, x):
         return self.head(self.body(x.view(4, 6) if self.training else x))

@@ -42,6 +42,21 @@ class Mode(enum.Enum):
     """No call changes a buffer, and dropout is off."""
 
 
+class NoClassCounts(InputError):
+    """A part has asked for them under a task that has none."""
+
+
+def has_class_counts(context: Context) -> bool:
+    """Whether `y` is one whole number for each sample."""
+    task, split = context.parts.task, context.feed.split
+    if task.categorical:
+        return True
+    if member(task, "labels") != "as given" or "y" not in split.names:
+        return False
+    y = split.take("y", np.arange(1))
+    return y.ndim == 1 and y.dtype.kind != "f"
+
+
 class Stack:
     def __init__(
         self,
@@ -108,8 +123,9 @@ class Stack:
     @property
     def class_counts(self) -> Tensor:
         if self.state.class_counts is None:
-            if member(task := self.context.parts.task, "labels") != "as given":
-                raise InputError(
+            if not has_class_counts(self.context):
+                task = self.context.parts.task
+                raise NoClassCounts(
                     f"stack.class_counts needs one class for each sample, and {type(task).__name__}"
                     " has none; use a method and a criterion that do without"
                 )

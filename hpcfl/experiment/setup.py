@@ -24,6 +24,7 @@ from hpcfl.engine.predictions import count_predictions
 from hpcfl.engine.state import RunState
 from hpcfl.engine.steps import choose_strategy
 from hpcfl.errors import InputError
+from hpcfl.experiment.criterion_trial import try_criterion
 from hpcfl.experiment.finetuning import Target
 from hpcfl.experiment.model import Base, base_of, build_network
 from hpcfl.experiment.pretraining import Pretraining
@@ -31,7 +32,6 @@ from hpcfl.experiment.progress import Display
 from hpcfl.experiment.stacks import choose_runner, size_stacks
 from hpcfl.experiment.trial import try_model
 from hpcfl.memory import LARGE_MODEL, unmap_large_blocks
-from hpcfl.models.discovery import blaming_the_model
 from hpcfl.models.network import Network
 from hpcfl.models.snapshot import snapshot
 from hpcfl.mpi.world import World
@@ -79,6 +79,7 @@ def set_up(
     if source:
         context, state = build_engine(assembly, network, source, hardware, world, clock)
         try_model(config, context, source)
+        try_criterion(context, state)
         _announce(config, context, display)
         chosen = {"stack_size": context.stack_size, "runner": context.runner.name}
         settled = {k: value for k, value in chosen.items() if getattr(config.engine, k) == "auto"}
@@ -107,8 +108,7 @@ def build_engine(
     frozen = freeze(parts, network, config.client, config.seed)
     if not any(p.requires_grad for p in network.module.parameters()):
         raise InputError("model.name: the model has no parameter that trains; unfreeze some")
-    with blaming_the_model("in training"):
-        clients, runner = len(train.sizes), choose_runner(assembly, network, train, hardware)
+    clients, runner = len(train.sizes), choose_runner(assembly, network, train, hardware)
     network.module.to(hardware.device)
     feed = Feed(train, network.inputs, hardware, clock)
     stack_size = world.first(lambda: size_stacks(assembly, network, runner, train, hardware, world))

@@ -151,7 +151,7 @@ def test_a_round_of_a_client_with_nothing_to_predict_changes_nothing(tmp_path):
 
 class Counting(hpcfl.Criterion):
     def adjust(self, outputs, stack):
-        return outputs + stack.class_counts[:, None]
+        return outputs / stack.sizes[:, None, None] + stack.class_counts[:, None]
 
 
 @pytest.mark.parametrize(
@@ -160,11 +160,13 @@ class Counting(hpcfl.Criterion):
         ("next-token", {"algorithm": "fedsr"}, "needs a task with classes"),
         ("segmentation", {"loss": {"adjustment": "fedrs"}}, "not one for each sample"),
         ("multi-label", {"loss": {"criterion": Counting}}, "needs one class for each sample"),
+        ("multi-label", {"loss": {"criterion": Counting}, "task": "regression"}, "Regression has"),
     ],
 )
 def test_what_needs_one_class_for_each_sample_is_refused(tmp_path, problem, options, reason):
     with pytest.raises(hpcfl.InputError, match=reason):
-        product(tmp_path, problem, **options)
+        product(tmp_path / "run", problem, **options)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.slow
