@@ -115,6 +115,15 @@ def test_further_parameters_get_the_arrays_of_their_names(forward, tmp_path):
     trains_as(tmp_path, reading(forward), logits, data=data)
 
 
+def test_a_parameter_that_a_hook_supplies_is_not_asked_of_the_source(tmp_path):
+    def build(shape, classes):
+        model = module(lambda m, x, scale: scale * m.head(x), head=nn.Linear(6, classes))
+        model.register_forward_pre_hook(lambda _, given: (*given, 2.0))
+        return model
+
+    trains_as(tmp_path, build, lambda model, x: 2 * model.head(x))
+
+
 def test_a_parameter_keeps_its_default_with_a_warning(tmp_path):
     build = reading(lambda self, x, age=2.0: self.head(x * age))
     run = trains_as(tmp_path, build, lambda m, x: m.head(2 * x), data=with_arrays(small.blobs()))

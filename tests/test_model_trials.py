@@ -33,7 +33,7 @@ def refused(out, message, *overrides, **options):
     ("forward", "message"),
     [
         (lambda m, x: m.head(m.body(x).sigmoid().mul_(2)), "modified by an inplace operation"),
-        (lambda m, x: m.head(m.body(x)).detach(), "its output has no gradient"),
+        (lambda m, x: m.head(m.body(x)).detach(), r"(?<=training): its output has no gradient"),
         (lambda m, x: m.head(x if m.training else m.body(x)), r"test_model_trials\.py, line"),
     ],
 )

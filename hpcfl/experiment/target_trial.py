@@ -11,7 +11,7 @@ from hpcfl.engine.evaluation import chunk_size, scored_at_once
 from hpcfl.errors import attempt
 from hpcfl.experiment.target_head import TargetHead
 from hpcfl.experiment.trial import ONE_SAMPLE, backward, ends_with_one, require_shape, score_one
-from hpcfl.models.discovery import blaming_the_model
+from hpcfl.models.discovery import WrongResult, blaming_the_model
 from hpcfl.models.network import Network
 from hpcfl.models.restoring import undisturbed
 from hpcfl.models.suitability import expected_shape
@@ -84,7 +84,7 @@ class TargetTrial:
         if expected is None:
             require_shape(output.shape, count, 1 + len(network.output_shape))
         elif output.shape != (count, *expected):
-            raise ValueError(
+            raise WrongResult(
                 f"it gives outputs of shape {tuple(output.shape)}, not {(count, *expected)}"
             )
         backward(output, [p for p in network.module.parameters() if p.requires_grad])

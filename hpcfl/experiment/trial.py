@@ -18,7 +18,7 @@ from hpcfl.engine.feed import batch_sizes, step_counts
 from hpcfl.engine.plan import draw_cohort
 from hpcfl.errors import InputError, attempt
 from hpcfl.keys import generator
-from hpcfl.models.discovery import blaming_the_model
+from hpcfl.models.discovery import WrongResult, blaming_the_model
 from hpcfl.models.network import Network, row_major
 from hpcfl.models.restoring import undisturbed
 from hpcfl.parts.algorithm import Algorithm
@@ -98,12 +98,12 @@ def score_one(
 
 def require_shape(shape: torch.Size, samples: int, axes: int) -> None:
     if shape[:1] != (samples,) or len(shape) != axes:
-        raise ValueError(f"for {samples} sample(s) it gives a result of shape {tuple(shape)}")
+        raise WrongResult(f"for {samples} sample(s) it gives a result of shape {tuple(shape)}")
 
 
 def backward(output: Tensor, weights: list[Tensor]) -> tuple[Tensor | None, ...]:
     if not output.requires_grad:
-        raise ValueError(
+        raise WrongResult(
             "its output has no gradient; remove the detach(), no_grad or argmax on the way to it"
         )
     return torch.autograd.grad(output.sum(), weights, allow_unused=True)

@@ -30,8 +30,7 @@ class Calling:
     @classmethod
     def of(cls, module: nn.Module, inputs: Inputs, optional: bool) -> "Calling":
         """`optional`: whether the parameters that have a default are given too."""
-        known = [*inputs.arrays, *(OF_LENGTHS if inputs.ragged else ())]
-        names = []
+        known, names = _offered(inputs), []
         for parameter in _further_parameters(module):
             required = parameter.default is parameter.empty
             if parameter.name in known and (required or optional):
@@ -44,6 +43,11 @@ class Calling:
                     "a default"
                 )
         return cls(tuple(names), stored=tuple(name for name in names if name in inputs.arrays))
+
+    def left_at_default(self, module: nn.Module, inputs: Inputs) -> list[str]:
+        """The parameters that the source has a value for, and that are not given it."""
+        unused = set(_offered(inputs)) - set(self.names)
+        return [p.name for p in _further_parameters(module) if p.name in unused]
 
     @property
     def arrays(self) -> tuple[str, ...]:
@@ -74,6 +78,10 @@ class Calling:
         # The softmax of (0, z) is (1 - sigmoid(z), sigmoid(z)), so the log loss is the binary one.
         logit = output if output.ndim > 1 else output.reshape(-1, 1)
         return torch.cat([torch.zeros_like(logit), logit], 1)
+
+
+def _offered(inputs: Inputs) -> list[str]:
+    return [*inputs.arrays, *(OF_LENGTHS if inputs.ragged else ())]
 
 
 def _further_parameters(module: nn.Module) -> list[inspect.Parameter]:

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from hpcfl.models.network import Network
 
 
+class WrongResult(ValueError):
+    """A trial has found it so. Where in hpcfl that was would tell the user nothing."""
+
+
 @contextmanager
 def blaming_the_model(when: str, remedy: str = "") -> Iterator[None]:
     try:
@@ -32,7 +36,8 @@ def blaming_the_model(when: str, remedy: str = "") -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         advice = f"; {remedy}" if remedy else ""
-        raise InputError(f"model.name: the model fails {when}: {locate(error)}{advice}") from error
+        cause = str(error) if isinstance(error, WrongResult) else locate(error)
+        raise InputError(f"model.name: the model fails {when}: {cause}{advice}") from error
 
 
 @torch.no_grad()
@@ -44,7 +49,15 @@ def first_call(module: nn.Module, inputs: Inputs, dtype: torch.dtype) -> tuple[I
     built_in = next((p.dtype for p in module.parameters()), dtype)
 
     def call(inputs: Inputs, optional: bool) -> tuple[Inputs, Calling]:
-        calling = Calling.of(module, inputs, optional)
+        try:
+            calling = Calling.of(module, inputs, optional)
+        except InputError:
+            with attempt():  # A decorator or a hook may supply what the signature asks for.
+                return call_so(inputs, Calling())
+            raise
+        return call_so(inputs, calling)
+
+    def call_so(inputs: Inputs, calling: Calling) -> tuple[Inputs, Calling]:
         samples = random_samples(inputs, calling.arrays, 2, dtype)
         calling.call(
             module, {k: v.to(built_in) if v.is_floating_point() else v for k, v in samples.items()}

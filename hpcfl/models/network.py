@@ -16,7 +16,6 @@ from hpcfl.data.inputs import Inputs
 from hpcfl.errors import InputError
 from hpcfl.keys import key
 from hpcfl.models import discovery, heads, positions, suitability
-from hpcfl.models.calling import Calling
 from hpcfl.models.examples import random_samples
 from hpcfl.models.layers import make_gradients_dense, norms_in_eval_mode
 from hpcfl.models.members import spelled
@@ -221,8 +220,7 @@ class Network:
         self.calling = replace(self.calling, path=discovery.output_in_training(self))
         if self.calling.path:
             self.notes.append(f"the output is taken from forward's {spelled(self.calling.path)}")
-        offered = Calling.of(self.module, self.inputs, optional=True).names
-        for name in (name for name in offered if name not in self.calling.names):
+        for name in self.calling.left_at_default(self.module, self.inputs):
             self.warnings.append(
                 f"forward's `{name}` has a default, so it is not given the array of that name; "
                 "remove the default if it should be"
