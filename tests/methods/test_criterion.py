@@ -149,8 +149,8 @@ def test_a_head_whose_own_code_changes_nothing_trains_like_a_plain_one(tmp_path)
     def spelt_out(head, x):
         return F.dropout(x.flatten(1), 0.0, head.training) @ head.weight.T + head.bias
 
-    ours, theirs = (
-        small.run(tmp_path / str(n), model=model, algorithm="fedsr").weights()
+    ours, theirs = (  # FedSR's draws depend on the stacks, and only one of these can be stacked.
+        small.run(tmp_path / str(n), "engine.runner=loop", model=model, algorithm="fedsr").weights()
         for n, model in enumerate([with_head(spelt_out), with_head(hook=lambda *_: None)])
     )
     assert small.same_bits(ours, theirs)
