@@ -435,6 +435,12 @@ def test_each_clients_file_may_have_the_same_name_in_another_format(tmp_path):
     assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
 
 
+def test_clients_may_keep_their_files_in_folders_of_one_name(tmp_path):
+    for client, suffix in zip(CLIENTS, (".csv", ".csv", ".xlsx"), strict=True):
+        save(tmp_path / f"site_{client}/export/data", suffix, client)
+    assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
+
+
 def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
     save(tmp_path / "train", ".csv", 1)
     save(tmp_path / "raw/train", ".xlsx", 2)
@@ -446,6 +452,8 @@ def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
     ("x", "y", "header", "expected"),
     [
         ("{};1", "{0},{0}07", ",price", [107]),
+        ("{};0,5", "{0},{0}07", ",price", [107]),
+        ("{};0,5", "{}07,5", "price, net", [107.5]),
         ("{} 1", "{}07,7", "", [107, 7]),
         ("{};1", "{}07,5", "", [107.5]),
         ("{},1", "{}07,", "", [107]),

@@ -169,6 +169,13 @@ def test_options_added_to_built_in_parts_strand_nothing(monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_seed_that_is_added_to_a_sweep_joins_the_older_ones_in_its_report():
+    scored = [row["source_accuracy"] for row in hpcfl.sweep(SWEEP, seeds=3, out="sweep").results()]
+    (record,) = Report("sweep").tables["source_accuracy"].records
+    assert len(scored) == 3 and record["mean"] == pytest.approx(statistics.mean(scored))
+
+
+@pytest.mark.slow
 def test_each_folder_is_reported_on():
     def mean(folder):
         return Report(folder).tables["source_accuracy"].records[0]["mean"]

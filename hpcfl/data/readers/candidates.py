@@ -115,7 +115,7 @@ def _without_namesakes(others: list[str], files: list[str]) -> list[str]:
             short, long = sorted((stem, name), key=len)
             if long.startswith(short) and not long[len(short) :][:1].isalnum():
                 usual = alike or take_split(stem)[0] in ("", "data")
-                if not usual or posixpath.basename(folder) in ("", *place.split("/")):
+                if not usual or {*folder.split("/")} <= {"", *place.split("/")}:
                     return True
         return False
 

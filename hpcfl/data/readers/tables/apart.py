@@ -2,6 +2,7 @@
 
 import itertools
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -81,6 +82,8 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
             return "tab"
         if sheet.separator != "comma" or features.separator == "comma":
             return sheet.separator
+    if re.search(r",\S", first) and not is_number(first):  # A header such as `,price` tells.
+        return "comma"
     if reading.options.decimal == "," or _has_decimal_commas(features):
         return "tab"
     if is_number(first):
