@@ -330,3 +330,79 @@ def test_the_shipped_texts_are_read_whole(real_data):
     speeches = pd.read_csv(real_data / "shakespeare/speeches.csv", keep_default_na=False)["text"]
     predicted = sum((whole(store, split, "length") - 1).sum() for split in ("train", "test"))
     assert predicted == (speeches.str.len() - 1).sum()
+
+
+QUOTES = ['"Hi," he said', '"Go on', 'and "on"', "#1"]
+
+
+def test_a_file_without_quoting_keeps_its_quotes_and_its_rows(tmp_path):
+    rows = "".join(f"{text}\t{k % 2}\ttrain\n" for k, text in enumerate(QUOTES))
+    content = f"text\tlabel\tsplit\n{rows}a\t0\ttest\n"
+    assert spelt(source_of(table(tmp_path, content, "t.tsv"))) == QUOTES
+    with pytest.raises(InputError, match="line 3: a cell starts with a quote and does not end"):
+        source_of(table(tmp_path, 'text,label\n"a" ,0\n"Go on,1\nand "on",0\n'))
+
+
+def test_a_file_without_quoting_or_header_may_start_with_a_quote(tmp_path):
+    write(tmp_path, dict.fromkeys(("train.tsv", "test.tsv"), '"Go on\t0\nb c\t1\n'))
+    store = source_of({"dataset": tmp_path, "header": False, "text": 1, "label": 2})
+    assert spelt(store) == ['"Go on', "b c"]
+
+
+@pytest.mark.parametrize("separator", ["auto", "tab"])
+@pytest.mark.parametrize(
+    "lines",
+    [["# Title", '"Yes."', "a\tb", '"Go', 'on."'], ["Hi", "oh, no", "ah, yes"], ["\tab", "\tcd"]],
+)
+def test_each_line_of_a_plain_file_is_a_text(lines, separator, tmp_path):
+    write(tmp_path, dict.fromkeys(("train.txt", "test.txt"), "\n".join(lines)))
+    data = {"dataset": tmp_path, "header": False, "separator": separator, "text": 1}
+    assert spelt(source_of(data, task="next-token")) == [line.strip() for line in lines]
+    write(tmp_path, dict.fromkeys(("train.txt", "test.txt"), '"a\nb"\t0\ncd\t1\n'))
+    assert spelt(source_of(data, task="next-token")) == ["a\nb", "cd"]
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_what_a_text_holds_does_not_change_how_its_table_is_read(header, tmp_path):
+    own = ["#win", "see\nname, class, age\nb, c, d\ne, f, g\nh, i, j", 'a, ",b', "a, b" * 40_000]
+    content = pd.DataFrame({"text": own, "label": [0, 1] * 2}).to_csv(index=False, header=header)
+    write(tmp_path, dict.fromkeys(("train.csv", "test.csv"), content))
+    names = {"text": "text"} if header else {"text": 1, "label": 2, "header": False}
+    store = source_of({"dataset": tmp_path} | names)
+    assert spelt(store) == [text[:512] for text in own] and labels(store) == [0, 1] * 2
+
+
+@pytest.mark.parametrize("options", [{"text": "text"}, {"text": 1, "header": False}])
+def test_texts_apart_from_their_labels_are_not_split_at_spaces(options, tmp_path):
+    x, y = "text\n" * (len(options) == 1) + "hi you\nok then\n", "p\nq\n"
+    for split in ("train", "test"):
+        write(tmp_path, {f"X_{split}.csv": x, f"y_{split}.csv": y})
+    assert spelt(source_of({"dataset": tmp_path} | options)) == ["hi you", "ok then"]
+
+
+def test_leafs_labels_are_no_part_of_sentences(tmp_path):
+    data = leaf(tmp_path, ["so sad", "yay"], ["0", "1"])
+    assert spelt(source_of(data, task="next-token")) == ["so sad", "yay"]
+    data = leaf(tmp_path, ["so sad", "yay"], [["q", "p"], []]) | {"text": "x"}
+    assert whole(source_of(data, task="multi-label"), name="y").tolist() == [[1, 1], [0, 0]]
+    users = {"ann": {"x": ["a", "b"], "y": [0, 1]}, "bo": {"x": [1, 0], "y": [0, 1]}}
+    with pytest.raises(InputError, match="user bo: only some users' x holds text"):
+        source_of(table(tmp_path, json.dumps({"user_data": users}), "t.json", text="x"))
+
+
+def test_the_ends_of_rows_of_tokens_come_from_their_lengths_or_their_mask(tmp_path, capsys):
+    def read(x, **more):
+        return source_of(arrays(tmp_path, x, **more) | {"text": "x"})
+
+    store = read([[5, 2, 1], [5, 6, 2]], attention_mask=[[1, 1, 0], [1, 1, 1]])
+    assert tokens(store) == [[5, 2], [5, 6, 2]] and "attention_mask" not in store.shapes
+    assert tokens(read([[5, 0, 0], [5, 6, 0]], length=[2, 3])) == [[5, 0], [5, 6, 0]]
+    assert "if the rows are padded" not in capsys.readouterr().err
+    read([[5, 2, 1], [5, 6, 2]])
+    assert "if the rows are padded" in capsys.readouterr().err
+    with pytest.raises(InputError, match="pad the texts at their ends"):
+        read([[1, 5], [5, 6]], attention_mask=[[0, 1], [1, 1]])
+    with pytest.raises(InputError, match=r"row 1 \(from 0\): the text is empty"):
+        read([[5, 2], [0, 0]])
+    with pytest.raises(InputError, match="is not UTF-8"):
+        read([b"caf\xe9", b"b"])

@@ -38,38 +38,59 @@ def read_leaf(file: File, reading: Reading) -> Dataset:
         raise InputError(f"{file}: users and num_samples must list each user once; mend that")
     if (text_name := reading.use("text")) is not None and key(text_name) != "x":
         raise InputError(f'{reading.place}.text: LEAF has no {text_name}; set it to "x"')
-    pile, sizes, textual, names = Pile(), [], False, "xy" if reading.labelled else "x"
+    names = "xy" if reading.labelled else "x"
+    for user, samples in data.items():
+        if not (isinstance(samples, dict) and all(isinstance(samples.get(k), list) for k in names)):
+            raise InputError(f"{file}: user {user} needs the lists {' and '.join(names)}; add them")
+    if reading.only_text:
+        _append_next_characters(list(data.values()), reading)
+    pile, sizes, textual = Pile(), [], set[bool]()
     for number, user in enumerate(users):
         place, samples = f"{file}: user {user}", data.pop(user)
-        if not (isinstance(samples, dict) and all(isinstance(samples.get(k), list) for k in names)):
-            raise InputError(f"{place} needs the lists {' and '.join(names)}; add them")
-        if reading.corpus and (texts := _texts(samples, place, reading)):
-            arrays, textual = {"x": add_texts(texts, f"{place}: x", reading)}, True
+        texts = _texts(samples["x"], place, reading) if reading.corpus else []
+        textual.update([bool(texts)] if samples["x"] else [])
+        if len(textual) > 1:
+            raise InputError(f"{place}: only some users' x holds text; save them alike")
+        if texts:
+            arrays = {"x": add_texts(texts, f"{place}: x", reading)}
         else:
             arrays = {"x": _as_array(samples["x"], f"{place}: x", reading)}
         if arrays["x"].dtype.kind == "U":
             arrays["x"] = _from_text(arrays["x"], place, reading)
-        if reading.labelled:
+        if reading.labels.kind == "sets":  # Lists may differ in length, so they become cells.
+            cells = [y if isinstance(y, str) else json.dumps(y) for y in samples["y"]]
+            if "null" in cells:
+                raise InputError(f"{place}: y has a null; for a sample of no class, write []")
+            arrays["y"] = np.array(cells, str)
+        elif reading.labelled:
             arrays["y"] = _as_array(samples["y"], f"{place}: y", reading)
-        if reading.labelled and arrays["y"].dtype.kind == "U":
+        if reading.labels.kind == "as given" and arrays["y"].dtype.kind == "U":
             arrays["y"] = np.where(arrays["y"] == " ", "space", arrays["y"])
         sizes.append(pile.add(arrays, place))
         if counts is not None and str(counts[number]).removesuffix(".0") != str(sizes[-1]):
             raise InputError(
                 f"{place} has {sizes[-1]} samples, and num_samples says {counts[number]}; mend that"
             )
-    return replace(pile.by_client(str(file), users, sizes), textual=textual)
+    return replace(pile.by_client(str(file), users, sizes), textual=True in textual)
 
 
-def _texts(samples: dict[str, Any], place: str, reading: Reading) -> list[str]:
-    """Shakespeare's lines, Sent140's tweets or Reddit's comments. None, if `x` holds numbers."""
-    x, y = samples["x"], samples.get("y")
-    if all(isinstance(line, str) for line in x):
-        follows = isinstance(y, list) and all(isinstance(c, str) and len(c) == 1 for c in y)
-        if reading.labelled or not follows or len(y or ()) != len(x):
-            return list(x)
+def _append_next_characters(users: list[dict[str, Any]], reading: Reading) -> None:
+    """Shakespeare's lines have one length, and each one's label is the character after it."""
+
+    def lengths(name: str) -> set[int]:
+        return {len(v) if isinstance(v, str) else 0 for user in users for v in user[name]}
+
+    paired = all(isinstance(u.get("y"), list) and len(u["y"]) == len(u["x"]) for u in users)
+    if paired and lengths("y") == {1} and len(sizes := lengths("x")) == 1 and 0 not in sizes:
         reading.note("each line ends with the character that is its label")
-        return [line + character for line, character in zip(x, samples["y"], strict=True)]
+        for user in users:
+            user["x"] = [line + last for line, last in zip(user["x"], user["y"], strict=True)]
+
+
+def _texts(x: list[Any], place: str, reading: Reading) -> list[str]:
+    """Shakespeare's lines, Sent140's tweets or Reddit's comments. None, if `x` holds numbers."""
+    if all(isinstance(line, str) for line in x):
+        return x
     if all(_are_words(row) and len(row) in _TWEET_FIELDS for row in x):
         reading.note("the text is the fifth field of each sample, as in Sent140")
         return [row[4] for row in x]

@@ -14,14 +14,21 @@ def add_texts(texts: Sequence[str], place: str, reading: Reading, first: int = 0
     """Their numbers in the corpus. `first` is the row of the first one."""
     assert reading.corpus
     texts = [text if text.strip() else "" for text in texts]
-    if "" in texts and reading.labelled:
-        if reading.missing != "impute":
-            raise InputError(
-                f"{place}, row {first + texts.index('')} (from 0): the text is empty; remove the "
-                f'sample, or set {reading.place}.missing = "impute" to keep it without words'
-            )
-        reading.note("empty texts are kept, as samples without words")
+    if "" in texts:
+        admit_empty(place, first + texts.index(""), reading)
     return reading.corpus.add(texts)
+
+
+def admit_empty(place: str, row: int, reading: Reading) -> None:
+    """Without labels, empty texts are dropped later."""
+    if not reading.labelled:
+        return
+    if reading.missing != "impute":
+        raise InputError(
+            f"{place}, row {row} (from 0): the text is empty; remove the sample, "
+            f'or set {reading.place}.missing = "impute" to keep it without words'
+        )
+    reading.note("empty texts are kept, as samples without words")
 
 
 def with_texts(dataset: Dataset, reading: Reading) -> Dataset:
@@ -37,7 +44,12 @@ def with_texts(dataset: Dataset, reading: Reading) -> Dataset:
         if not arrays["x"].shape or arrays["x"].shape[1:] not in ((), (1,)):
             raise InputError(f"{place} needs one string for each sample; save it so")
         for start, block in blocks(arrays["x"]):
-            texts = np.char.decode(block, errors="replace") if block.dtype.kind == "S" else block
+            try:
+                texts = np.char.decode(block, "utf-8") if block.dtype.kind == "S" else block
+            except UnicodeDecodeError as error:
+                raise InputError(
+                    f"{place}: {error.object[:40]!r} is not UTF-8; save the texts in that encoding"
+                ) from None
             numbers.append(add_texts(texts.ravel().tolist(), place, reading, start))
         arrays["x"], dataset.textual = np.concatenate(numbers), True
     return dataset

@@ -28,6 +28,8 @@ class Header:
     names: list[str]
     """Up to the last column that has one."""
     written: bool = True
+    quoted: bool = True
+    """Whether quotes enclose cells, and are no part of them."""
 
     def sheet(self, file: File, rows: Callable[[], Iterator[Block]], unit: str, form: str) -> Sheet:
         def blocks() -> Iterator[Block]:
@@ -56,7 +58,7 @@ def find_header(
             and header.separator
             and start
             and len(lines[start - 1]) == len(header.names) > 1
-            and lines[start - 1][0][:1] != "#"
+            and not _is_comment(lines[start - 1][0], reading)
         ):
             start -= 1
         header = replace(header, above=start)
@@ -76,6 +78,11 @@ def find_header(
         reading.note("the rows have one cell more than the header, which is taken for their number")
         return replace(header, names=["", *header.names])
     return header
+
+
+def _is_comment(cell: str, reading: Reading) -> bool:
+    """A text may start with a hashtag."""
+    return cell.startswith("# " if reading.corpus else "#")
 
 
 def _file_name(file: File) -> str:
@@ -105,6 +112,9 @@ def _line_with(
             if sum(map(bool, names)) >= fewest and not set(labels).isdisjoint(map(key, names)):
                 rank = (separator == " ", -sum(map(bool, names[1:])), number)
                 found.append((rank, Header(number, separator, names)))
+    # Prose may hold a word such as `class` between two commas, but hardly both names.
+    if reading.corpus and reading.text:
+        found = [one for one in found if key(reading.text) in map(key, one[1].names)] or found
     # A row may name it too, and is wider than a header with nameless columns.
     found.sort(key=lambda entry: entry[0])
     top = min((rank[::2] for rank, _ in found), default=None)

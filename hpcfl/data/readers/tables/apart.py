@@ -4,7 +4,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -29,7 +29,7 @@ from hpcfl.data.readers.tables.sets import read_sets
 from hpcfl.data.readers.tables.table import read_sheet, require_numbers, tag_words
 from hpcfl.data.readers.text import open_text
 from hpcfl.data.readers.tree import File
-from hpcfl.data.reading import Reading
+from hpcfl.data.reading import Labels, Reading
 from hpcfl.data.spool import Rows
 from hpcfl.data.words import Words, as_category, key
 from hpcfl.errors import InputError
@@ -47,7 +47,7 @@ def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
             ignored = {k: v for k, v in ignored.items() if k not in names}
             reading.met.update(names)
     with ExitStack() as opened:
-        features = opened.enter_context(open_sheet(files["x"], reading))
+        features = opened.enter_context(_open_features(files["x"], reading))
         rows, chosen = sum(map(len, features.blocks())), {}
         for role in roles:
             bare = reading.but(header=False, separator=_separator(files[role], features, reading))
@@ -69,6 +69,13 @@ def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
     return dataset
 
 
+def _open_features(file: File, reading: Reading) -> AbstractContextManager[Sheet]:
+    """A file of texts is a table without labels, and may have no other column."""
+    if not (reading.corpus and reading.text):
+        return open_sheet(file, reading)
+    return open_sheet(file, replace(reading, labels=Labels("none")), {key(reading.text)})
+
+
 def _separator(file: File, features: Sheet, reading: Reading) -> str:
     """Of a file of labels or owners. A tab keeps `0,5` and `heart failure` whole."""
     if suffix_of(file.name) in (*PARQUET, *WORKBOOKS):
@@ -79,6 +86,8 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
         if len(sheet.names) == 1:
             return {",": "comma", ";": "semicolon"}.get(first[-1:], "tab")
         if sheet.separator == "space" and not _ends_in_numbers(sheet):
+            return "tab"
+        if reading.labels.kind == "sets" and sheet.separator == "bar" != features.separator:
             return "tab"
         if sheet.separator != "comma" or features.separator == "comma":
             return sheet.separator

@@ -43,7 +43,8 @@ def label_names(reading: Reading) -> set[str]:
 def _text_column(reading: Reading) -> str:
     if reading.text is None:
         raise InputError(
-            f"{reading.place}.text: the task is learned from text; name the table's column of it"
+            f"{reading.place}.text: the task is learned from text; name the table's column of "
+            f"it, or for a text on each line set it to 1 and {reading.place}.header = false"
         )
     return reading.text
 
