@@ -82,8 +82,7 @@ class Builder:
             self._texts.learn(parts)
             samples.features.tokeniser = self._texts.tokeniser
         if self._labels:
-            self._labels.note_absent(train)
-            classes = self._labels.classes
+            classes = self._classes_in_use(self._labels)
         clients = 1 if train.owners is None else int(train.owners.max()) + 1
         shards, shapes = {}, {}
         for name, part in sorted(parts.items()):
@@ -181,6 +180,21 @@ class Builder:
         numbers = {split: classes.searchsorted(codes) for split, codes in labels.codes.items()}
         self._tags["y"] = Tag(labels.values[classes], numbers)
         return list(labels.values[classes].tolist())
+
+    def _classes_in_use(self, labels: LabelSets | Masks) -> list[Any]:
+        """Less those that only other domains, or a client that is left out, have."""
+        if not (trained := labels.seen(self._parts["train"])).all():
+            if not trained.any():
+                raise InputError(
+                    f"{self._dataset.origin}: no training sample has any class; "
+                    f"check {self._place}.label"
+                )
+            others = (labels.seen(part) for name, part in self._parts.items() if name != "train")
+            untrained = [labels.classes[k] for k in np.flatnonzero(~trained)]
+            labels.keep(np.any([trained, *others], 0))
+            if absent := [name for name in untrained if name in labels.classes]:
+                self._reading.note(f"no training sample has the class {some(absent)}")
+        return labels.classes
 
     def _distort(self, classes: list[Any] | None) -> None:
         """Only the training samples: the test and validation splits stay balanced and clean."""

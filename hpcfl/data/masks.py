@@ -38,6 +38,11 @@ class Masks:
                 f"the masks have {len(self.classes):,} values, and each is a class; if their "
                 "edges were smoothed, save them again without that"
             )
+        elif self.classes == [0, 1, 255] and not any(map(self._has_1_and_255, dataset.splits)):
+            reading.note(
+                "warning: some masks have 0 and 1 and others 0 and 255, so there are three "
+                "classes; if 1 and 255 mean the same, save all the masks in one way"
+            )
         elif odd and len(self.classes) > 2 and not ignore:
             reading.note(f"the label {odd[0]} is a class; task.ignore = {odd[0]} leaves it out")
 
@@ -60,6 +65,11 @@ class Masks:
                 )
         return set(map(int, values))
 
+    def _has_1_and_255(self, split: str) -> bool:
+        """In one mask."""
+        flat = (y.reshape(len(y), -1) for _, y in blocks(self._dataset.splits[split]["y"]))
+        return any(((y == 1).any(1) & (y == 255).any(1)).any() for y in flat)
+
     def take(self, split: str, rows: np.ndarray, angles: np.ndarray | None = None) -> np.ndarray:
         """[samples, height, width]"""
         y = np.empty((len(rows), *self._sides), np.int16)
@@ -69,13 +79,18 @@ class Masks:
             y[span] = np.where(self._known[places] == given, places, IGNORED).reshape(y[span].shape)
         return y if angles is None else rotate_pixels(y, angles, self._sides, IGNORED)
 
-    def note_absent(self, train: Part) -> None:
+    def seen(self, part: Part) -> np.ndarray:
+        """For each class, whether a pixel has it."""
         seen = np.zeros(len(self.classes), bool)
-        for span in spans(len(train.rows), 16 * self._sides[0] * self._sides[1]):
-            y = self.take(train.split, train.rows[span])
+        for span in spans(len(part.rows), 16 * self._sides[0] * self._sides[1]):
+            y = self.take(part.split, part.rows[span])
             seen[y[y != IGNORED]] = True
-        if absent := [self.classes[k] for k in np.flatnonzero(~seen)]:
-            self._reading.note(f"no training pixel has the class {some(absent)}")
+        return seen
+
+    def keep(self, wanted: np.ndarray) -> None:
+        """Drop the other classes."""
+        self._known = self._known[wanted]
+        self.classes = [*self._known.tolist()]
 
 
 def pixel_axis(shape: tuple[int, ...], sides: tuple[int, ...]) -> int | None:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
 import torch
 import torch.nn.functional as F
 from data.stores import noise, picture, stores_of, whole, write
@@ -59,12 +60,45 @@ def test_sets_come_from_an_array_or_from_columns(tmp_path):
         (["r s|p", "", "q"], {}),
         (['"p, r s"', " ", "q"], {}),
         (["\"['p', 'r s']\"", "[]", "['q']"], {}),
+        (["\"('p', 'r s')\"", "()", "\"('q',)\""], {}),
+        (["['p' 'r s']", "[]", "[np.str_('q')]"], {}),
+        (['"c(""p"", ""r s"")"', "character(0)", "q"], {}),
+        (['"{p,""r\\u0020s""}"', "{}", "{q}"], {}),
+        (["[p; r s]", "[]", "[q]"], {}),
+        (['"p\nr s"', "", "q"], {}),
+        (["p\tr s", "", "q"], {"label_separator": "\t"}),
         (["p+r s", "", "q"], {"label_separator": "+"}),
     ],
 )
 def test_sets_come_from_a_column_of_names(cells, options, tmp_path):
     store = read(rows(tmp_path, "label", cells), "multi-label", **options)
     assert whole(store, name="y").tolist() == SETS and store.classes == ["p", "q", "r s"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [str, lambda row: str(np.array(row, float)), lambda row: str([bool(k) for k in row])[1:-1]],
+)
+def test_a_list_of_0_and_1_has_a_place_for_each_class(written, tmp_path):
+    store = read(rows(tmp_path, "label", [f'"{written(row)}"' for row in SETS]), "multi-label")
+    assert whole(store, name="y").tolist() == SETS and store.classes == [0, 1, 2]
+
+
+def test_the_classes_0_and_1_may_still_be_named(tmp_path):
+    store = read(rows(tmp_path, "label", ["0|1", "1", ""]), "multi-label")
+    assert whole(store, name="y").tolist() == [[1, 1], [0, 1], [0, 0]]
+    assert read(rows(tmp_path, "label", ["0|1", "1|2"]), "multi-label").classes == [0, 1, 2]
+
+
+@pytest.mark.parametrize("task", ["multi-label", "segmentation"])
+def test_a_client_that_is_left_out_adds_no_class(task, tmp_path):
+    y = np.array(["1|3", "2|3"] if task == "multi-label" else [[[1, 3]], [[2, 3]]]).repeat(5, 0)
+    np.savez(tmp_path / "t.npz", x=noise(10, 1, 2), y=y, client=np.array(["a", "b"]).repeat(5))
+    partition = {"scheme": "given", "leave_out": "a"}
+    stores = stores_of({"dataset": tmp_path / "t.npz"}, task=task, partition=partition)
+    assert (stores["source"].classes, stores["target"].classes) == ([2, 3], [1, 3])
+    first = whole(stores["source"], name="y")[0].tolist()
+    assert first == ([1, 1] if task == "multi-label" else [[0, 1]])
 
 
 def test_sets_come_from_parquets_lists_and_go_with_text(tmp_path):
@@ -91,6 +125,8 @@ def test_sets_come_from_a_file_of_their_own(tmp_path):
     write(tmp_path, {f"y_{s}.csv": "q,p,r\n0,1,1\n0,0,0\n1,0,0\n" for s in ("train", "test")})
     store = read(tmp_path, "multi-label", label=["p", "q", "r"])
     assert whole(store, name="y").tolist() == SETS and store.classes == ["p", "q", "r"]
+    write(tmp_path, {f"y_{s}.csv": "label\np|q\np|r\nq|r\n" for s in ("train", "test")})
+    assert whole(read(tmp_path, "multi-label"), name="y")[1].tolist() == [1, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +136,14 @@ def test_sets_come_from_a_file_of_their_own(tmp_path):
         ("p,q", ["1,0", "1,"], ["p", "q"], "line 3, column q: the label is missing"),
         ("p,q", ["1,0"], ["p", "P"], "names a column twice"),
         ("label", ["a|b;c"], None, "source.label_separator: the labels have both"),
+        ("label", ["1|0|1", "0|1"], None, "lists of 0 and 1, from 2 to 3 long"),
+        ("label", ["[1 -1 0]", "[1 1 0]"], None, "each of 3 classes, and one is -1"),
+        ("label", ['"[1, nan]"', '"[0, 1]"'], None, "each of 2 classes, and one is nan"),
+        ("label", ['"[0.9, 0.1]"'], None, "each of 2 classes, and one is 0.1"),
+        ("label", ["[0 1 0 ... 0 0 1]"], None, "is not whole"),
+        ("label", ["['p']", "['p' 'q"], None, "is not whole"),
+        ("label", ["{'p': 0}"], None, "no flat list"),
+        ("p,q", ["0,0"], ["p", "q"], "no training sample has any class"),
         ("label", ["cat|dog", "Cat"], None, "differ only in case"),
     ],
 )
@@ -211,6 +255,57 @@ def test_mask_files_that_do_not_fit_are_refused(files, words, tmp_path):
     write(tmp_path, {k: picture(v) for k, v in (files | {"images/1.png": MASK}).items()})
     with pytest.raises(InputError, match=words):
         read(tmp_path, "segmentation")
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (picture(MASK, "JPEG"), "1.png holds class numbers, and other masks are JPEG"),
+        (picture(with_palette(MASK, noise(768).tolist())), "some masks have a palette"),
+        (picture(MASK, "TIFF", save_all=True, append_images=[Image.new("L", (3, 2))]), "pages"),
+    ],
+    ids=["JPEG", "palette", "pages"],
+)
+def test_masks_whose_values_mean_different_things_are_refused(other, words, tmp_path):
+    write(tmp_path, {f"images/{k}.png": picture(MASK) for k in (1, 2)})
+    write(tmp_path, {"masks/1.png": picture(MASK % 3), "masks/2.png": other})
+    with pytest.raises(InputError, match=words):
+        read(tmp_path, "segmentation")
+
+
+@pytest.mark.parametrize(("second", "warned"), [([0, 255], True), ([1, 255], False)])
+def test_masks_of_1_beside_masks_of_255_are_pointed_out(second, warned, tmp_path, capsys):
+    read(saved(tmp_path, noise(2, 1, 2), np.array([[[0, 1]], [second]])), "segmentation")
+    assert ("others 0 and 255" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.parametrize("tagged", [True, False])
+def test_a_mask_fits_its_image_once_both_are_upright(tagged, tmp_path, capsys):
+    exif = Image.Exif()
+    exif[0x0112] = 3  # Upside down.
+    turned = picture(MASK[::-1, ::-1], exif=exif)
+    files = {"images/1.png": turned, "masks/1.png": turned if tagged else picture(MASK)}
+    write(tmp_path / "train", files), write(tmp_path / "test", files)
+    store = read(tmp_path, "segmentation")
+    assert (np.array(store.classes)[whole(store, name="y")] == MASK).all()
+    assert (whole(store) == MASK).all()
+    assert ("taken to be upright already" in capsys.readouterr().err) != tagged
+
+
+def test_a_list_of_splits_beside_masks_is_pointed_out(tmp_path, capsys):
+    files = {f"{kind}/{k}.png": picture(MASK) for kind in ("images", "masks") for k in range(5)}
+    read(write(tmp_path, files | {"val.txt": "1\n"}), "segmentation")
+    assert "come from the folders: val.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_matlabs_masks_may_have_their_samples_last(channels, tmp_path):
+    y = noise(4, 4, 5) % 3
+    x = np.stack([y] * 3, 2) if channels else y
+    scipy.io.savemat(tmp_path / "t.mat", {"x_train": x, "y_train": y, "x_test": x, "y_test": y})
+    store = read(tmp_path / "t.mat", "segmentation")
+    assert whole(store, name="y").tolist() == whole(store)[:, 0].tolist()
+    assert whole(store, name="y").tolist() == np.moveaxis(y, 2, 0).tolist()
 
 
 def coloured_as_their_masks(count, height, width):

@@ -194,6 +194,11 @@ def read_mat(file: File, reading: Reading) -> Dataset:
     dataset = gather(str(file), loaders, reading)
     for arrays in dataset.splits.values():
         x, y = arrays["x"].shape, arrays.get("y", arrays["x"]).shape
+        if reading.labels.kind == "masks" and _has_masks_last(x, y):
+            reading.note("the samples are taken to be on the last axis, as is usual in MATLAB")
+            for name in ("x", "y"):
+                arrays[name] = np.moveaxis(arrays[name][:], -1, 0)
+            x, y = arrays["x"].shape, arrays["y"].shape
         count = max(y) if 1 in y[:2] and len(y) == 2 else y[0] if y[0] in (x[0], x[-1]) else y[-1]
         for name, array in arrays.items():
             shape = array.shape
@@ -201,6 +206,13 @@ def read_mat(file: File, reading: Reading) -> Dataset:
             if like_svhn or (shape[0] != count and (shape[-1] == count or shape[:-1] == (1,))):
                 arrays[name] = np.moveaxis(array[:], -1, 0)
     return dataset
+
+
+def _has_masks_last(x: tuple[int, ...], y: tuple[int, ...]) -> bool:
+    """Where both have three axes, the two that are equal are the images' sides."""
+    if len(x) == 4:
+        return x[2] in (1, 3) and y in ((*x[:2], x[3]), (*x[:2], 1, x[3]))
+    return len(x) == 3 and x == y and x[0] == x[1] != x[2]
 
 
 def read_hdf5(file: File, reading: Reading) -> Dataset:

@@ -71,9 +71,13 @@ def is_grey(image: Image.Image) -> bool:
     return image.mode in _GREY
 
 
+def orientation(image: Image.Image) -> int:
+    """By EXIF: 1 is upright, and above 4 the image lies on its side."""
+    return int(image.getexif().get(_ORIENTATION, 1)) if "exif" in image.info else 1
+
+
 def upright_size(image: Image.Image) -> tuple[int, int]:
-    on_its_side = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4
-    return image.size[::-1] if on_its_side else image.size
+    return image.size[::-1] if orientation(image) > 4 else image.size
 
 
 def pixels(image: Image.Image, grey: bool, size: tuple[int, int] | None = None) -> np.ndarray:

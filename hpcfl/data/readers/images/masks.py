@@ -10,8 +10,15 @@ from PIL import Image, ImageOps
 
 from hpcfl.data.dataset import SITE, UNSPLIT, Arrays, Dataset, some
 from hpcfl.data.readers import layouts
-from hpcfl.data.readers.conventions import take_split
-from hpcfl.data.readers.pictures import is_grey, opened, pictures_in, read_pictures, upright_size
+from hpcfl.data.readers.conventions import PROSE, TABLES, suffix_of, take_split
+from hpcfl.data.readers.pictures import (
+    is_grey,
+    opened,
+    orientation,
+    pictures_in,
+    read_pictures,
+    upright_size,
+)
 from hpcfl.data.readers.tree import File, Tree
 from hpcfl.data.reading import Reading
 from hpcfl.data.spool import Spool
@@ -48,6 +55,7 @@ def read_masked_images(origin: str, tree: Tree, reading: Reading) -> Dataset:
         members.setdefault(UNSPLIT if only_train else splits[path], []).append(image)
     xs = read_pictures({k: [tree[image] for image in v] for k, v in members.items()}, reading)
     values = _plan_values([tree[mask] for mask, _ in pairs.values()], reading)
+    _note_turned([(tree[image], tree[mask]) for image, (mask, _) in pairs.items()], reading)
     arrays: dict[str, Arrays] = {}
     for split, images in members.items():
         y = Spool(xs[split].shape[2:], np.int32)
@@ -87,6 +95,8 @@ def _pairs(origin: str, tree: Tree, reading: Reading) -> dict[str, tuple[str, _N
         pairs[image] = mask, _Name(False, own.split or name.split, own.folders, own.stem)
     if alone := sorted(names.keys() - masks.keys() - pairs.keys()):
         reading.note(f"{len(alone):,} image(s) have no mask, and are skipped: {some(alone, 3)}")
+    if tables := [name for name in tree if suffix_of(name) in TABLES and not PROSE.search(name)]:
+        reading.note(f"not read, as splits and clients come from the folders: {some(tables, 3)}")
     image, (mask, _) = min(pairs.items())
     reading.note(f"each image has a mask file, as {paths[image]} has {paths[mask]}")
     return dict(sorted(pairs.items()))
@@ -107,11 +117,27 @@ def _take_apart(path: str, given: object) -> _Name:
     return _Name(is_mask, split, tuple(folders), stem)
 
 
+def _note_turned(pairs: list[tuple[File, File]], reading: Reading) -> None:
+    """Some drawing tools follow a camera's tag and others do not, and no size need tell which."""
+
+    def tag(file: File) -> int:
+        with opened(file) as picture:
+            return orientation(picture)
+
+    if turned := [image.name for image, mask in pairs if 1 != tag(image) != tag(mask)]:
+        reading.note(
+            f"{len(turned):,} image(s) are turned upright by their EXIF tag, and their masks are "
+            f"taken to be upright already; if they are not, remove the tags: {some(turned, 3)}"
+        )
+
+
 def _plan_values(files: list[File], reading: Reading) -> Callable[[Image.Image], np.ndarray]:
     """One way for all the files, so that a value means the same in each."""
     modes, grey, lossy, palette = set[str](), True, False, set[tuple[int, ...]]()
     for file in files:
         with opened(file) as mask:
+            if mask.format == "TIFF" and getattr(mask, "is_animated", False):
+                raise InputError(f"{file} has several pages; save each mask and image on its own")
             modes.add(mask.mode)
             lossy |= mask.format == "JPEG"
             if mask.mode == "P":
@@ -121,15 +147,30 @@ def _plan_values(files: list[File], reading: Reading) -> Callable[[Image.Image],
             if grey and not is_grey(mask):
                 pixels = np.asarray(mask.convert("RGB"))
                 grey = bool((pixels == pixels[..., :1]).all())
+    if lossy and (numbered := next(filter(_holds_numbers, files), None)):
+        raise InputError(
+            f"{numbered} holds class numbers, and other masks are JPEG files, which can hold only "
+            "black and white; save them all as PNG"
+        )
     if lossy:
         reading.note("JPEG blurs a mask, so each pixel is read as dark (0) or light (255)")
         return _dark_or_light
     if modes == {"P"} and len({entry[0] for entry in palette}) == len(palette):
         return np.asarray
+    if not grey and "P" in modes and modes & {"L", "I", "I;16"}:
+        raise InputError(
+            f"{reading.options.dataset}: some masks have a palette and others are grey, so one "
+            "class would have two values; save them all in one way"
+        )
     if grey:
         return lambda mask: np.asarray(mask if mask.mode[0] in "IF" else mask.convert("L"))
     reading.note("each colour of the masks is a class, numbered 65536 x red + 256 x green + blue")
     return lambda mask: np.asarray(mask.convert("RGB")) @ np.array([65536, 256, 1])
+
+
+def _holds_numbers(file: File) -> bool:
+    with opened(file) as mask:
+        return bool(mask.format != "JPEG" and 0 < np.asarray(mask.convert("L")).max() < 64)
 
 
 def _dark_or_light(mask: Image.Image) -> np.ndarray:

@@ -59,4 +59,4 @@ def _as_words(cells: pa.Array) -> Words:
     if pa.types.is_nested(cells.type):
         lists = cells.to_pylist()
         cells = pa.array([json.dumps(one, ensure_ascii=False, default=str) for one in lists])
-    return as_words(cells)
+    return as_words(cells, str.strip)  # Tabs and line breaks may separate names.
