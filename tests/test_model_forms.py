@@ -183,9 +183,60 @@ def test_probabilities_are_pointed_out_and_left_as_they_are(last, word, tmp_path
     assert [text.endswith(f"remove the {word}") for text in warnings] == [True] * bool(word)
 
 
-def test_one_probability_is_refused_since_it_is_never_a_negative_logit(tmp_path):
-    with pytest.raises(hpcfl.InputError, match="remove the sigmoid"):
-        small.run(tmp_path, source=small.blobs(classes=2), model=ending(nn.Sigmoid(), 1))
+def yes_or_no(task, forward):
+    """The options of a run whose model has the layers `a` and `b`, each with one output."""
+    data, layer = small.blobs(classes=2), lambda: nn.Linear(6, 1)
+    if task == "multi-label":
+        data |= {f"y_{s}": (data[f"x_{s}"][:, :2] > 0) * 1 for s in ("train", "test")}
+    if task == "segmentation":
+        data, layer = small.blobs(shape=(1, 4, 4)), lambda: nn.Conv2d(1, 1, 2, 2)
+        data |= {f"y_{s}": (data[f"x_{s}"][:, 0] > 0) * 1 for s in ("train", "test")}
+        data["images"] = True
+    return {"task": task, "source": data, "model": lambda *_: module(forward, a=layer(), b=layer())}
+
+
+def both(model, x):
+    return torch.cat([model.a(x), model.b(x)], 1)
+
+
+@pytest.mark.parametrize(
+    ("task", "forward", "answer", "word"),
+    [
+        ("classification", lambda m, x: 1 / (1 + (-m.a(x)).exp()), "yes", "sigmoid"),
+        ("classification", lambda m, x: (m.a(x) + m.b(x)).sigmoid(), "yes", "sigmoid"),
+        (
+            "classification",
+            lambda m, x: (m.a(x).sigmoid() + m.b(x).sigmoid()) / 2,
+            "yes",
+            "sigmoid",
+        ),
+        ("classification", lambda m, x: both(m, x).softmax(1)[:, 1], "yes", "softmax"),
+        ("classification", lambda m, x: m.a(x).log_softmax(1), "no", "log-softmax"),
+        ("multi-label", lambda m, x: both(m, x).softmax(1), "yes", "softmax"),
+        ("multi-label", lambda m, x: both(m, x).log_softmax(1), "no", "log-softmax"),
+        ("multi-label", lambda m, x: F.logsigmoid(both(m, x)), "no", "log-sigmoid"),
+        ("segmentation", lambda m, x: F.interpolate(m.a(x), 4).sigmoid(), "yes", "sigmoid"),
+        ("segmentation", lambda m, x: F.interpolate(m.a(x).sigmoid(), 4), "yes", "sigmoid"),
+    ],
+)
+def test_probabilities_are_refused_where_a_logits_sign_is_the_answer(
+    task, forward, answer, word, tmp_path
+):
+    with pytest.raises(hpcfl.InputError, match=f"would be {answer}; remove the {word}$"):
+        small.run(tmp_path, **yes_or_no(task, forward))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: 0.5 + m.a(x) / 100,
+        lambda m, x: m.a(x).sigmoid() * (m.b(x) / 100 + 0.5),
+        lambda m, x: (5 + m.a(x) / 9).sigmoid() + -0.5,
+    ],
+)
+def test_logits_that_only_start_between_0_and_1_are_accepted(forward, tmp_path):
+    run = small.run(tmp_path, rounds=0, **yes_or_no("classification", forward))
+    assert not run.result["warnings"]
 
 
 def bag(shape, classes, sparse=True):

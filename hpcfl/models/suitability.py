@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from hpcfl.errors import InputError
-from hpcfl.models.heads import possible_heads, recording
+from hpcfl.models.endings import ending_of
 from hpcfl.models.positions import looks_ahead
 from hpcfl.newer import member
 
@@ -79,33 +78,15 @@ def check_values(network: Network, task: Any) -> list[str]:
         )
     if not type(task).loss.__module__.startswith("hpcfl."):
         return []  # A user's loss may well take probabilities.
-    calling, samples = network.calling, network.examples(3)
-    with recording(possible_heads(network.module, None), network.outputs) as made:
-        output = calling.member(calling.call(network.module, samples))
-    if not (output.is_floating_point() and ((output >= 0) & (output <= 1)).all()):
+    if not (last := ending_of(network, -1 if tokens else 1)):
         return []
-    squashed = any(
-        logits.numel() == output.numel()
-        and torch.allclose(output.flatten(), logits.sigmoid().flatten().to(output))
-        for _, logits in made
-        if logits is not None
-    )
-    binary = calling.single_logit or labels == "sets"
-    if squashed and binary:
+    if network.calling.single_logit or labels == "sets":
         raise InputError(
-            "model.name: the model ends with a sigmoid, and the task takes logits, so every "
-            "answer would be yes; remove the sigmoid"
+            f"model.name: the model ends with a {last}, and the task takes logits, so every "
+            f"answer would be {'no' if last.startswith('log') else 'yes'}; remove the {last}"
         )
-    totals = output.sum(-1 if tokens or output.ndim < 2 else 1)
-    sums_to_one = network.outputs > 1 and torch.allclose(totals, torch.ones_like(totals), 1e-4)
-    if sums_to_one and labels == "sets":
-        raise InputError(
-            "model.name: the model ends with a softmax, and the task takes a logit for each "
-            "label, so every answer would be yes; remove the softmax"
-        )
-    if not (squashed or sums_to_one):
+    if last.startswith("log"):  # These are as good as logits.
         return []
-    last = "sigmoid" if squashed else "softmax"
     return [
         f"the model ends with a {last}, and the task takes its probabilities for logits, "
         f"which slows training and spoils the loss; remove the {last}"
