@@ -46,6 +46,7 @@ RESULTS = {
     "[0]": returning(lambda m, f, z: [z, f], hidden=3),  # Only the head tells these apart.
     "['logits']": returning(lambda m, f, z: Pair(m.aux(f), z) if m.training else z),
     "['out']": returning(lambda m, f, z: {"out": z, "aux": m.aux(f)}),
+    "[2]": returning(lambda m, f, z: (f, z.log_softmax(1), z)),
     "['scores']": returning(lambda m, f, z: Record(f, z)),
     "[1]['class']": returning(lambda m, f, z: (f.sum(), {"class": z, "none": None})),
 }
@@ -64,11 +65,22 @@ def test_two_possible_outputs_are_refused_until_the_head_is_named(tmp_path):
     trains_as(tmp_path, build, of_head, "model.head=head")
 
 
-def test_the_head_is_the_layer_that_made_the_output_not_the_last(tmp_path):
-    build = returning(lambda m, f, z: {"logits": z, "projection": m.aux(f)})
+@pytest.mark.parametrize("after", [lambda z: z, lambda z: 2 * z])
+def test_the_head_is_the_layer_that_made_the_output_not_the_last(after, tmp_path):
+    build = returning(lambda m, f, z: {"logits": after(z), "projection": m.aux(f)})
     weights = small.run(tmp_path, model=build, algorithm="fedper").weights()
     start = build((6,), 3).state_dict()
     assert torch.equal(weights["head.weight"], start["head.weight"])
+
+
+def test_features_as_wide_as_the_classes_are_not_taken_for_the_output(tmp_path):
+    def logits(model, x):
+        return F.pad(of_head(model, x), (1, 0))
+
+    build, data = returning(lambda m, f, z: (f, z), hidden=2), small.blobs(classes=2)
+    trains_as(tmp_path / "one logit", lambda shape, _: build(shape, 1), logits, data=data)
+    with pytest.raises(hpcfl.InputError, match="size the last layer by the `classes`"):
+        small.run(tmp_path / "ten", source=data, model=lambda shape, _: build(shape, 10))
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,14 @@ def _last_layers(network: Network, samples: Samples) -> tuple[list[str], list[st
     """The layers that could be heads, as they run; and those of them that make the output."""
     module, calling = network.module, network.calling
     own = network.outputs if network.head_name is None else heads.widths(network.head)[1]
-    layers = heads.possible_heads(module, None)
-    with undisturbed(module, samples["x"].device), heads.recording(layers, own) as made:
-        output = calling.member(calling.call(module.eval(), samples))
-    return [name for name, _ in made], heads.makers(output, made)
+    layers, device = heads.possible_heads(module, None), samples["x"].device
+
+    def output() -> torch.Tensor:
+        return calling.output(module.eval(), samples)
+
+    with undisturbed(module, device), heads.recording(layers, own) as made:
+        found = output()
+    ran, makers = [name for name, _ in made], heads.makers(found, made)
+    if calling.path and not makers:
+        ran = heads.leading_to(output, module, made, device)
+    return ran, makers

@@ -62,6 +62,10 @@ class Calling:
         }
         return module(samples["x"], **further)
 
+    def output(self, module: nn.Module, samples: Mapping[str, Tensor]) -> Tensor:
+        """As the module gives it, on copies of the samples, which it may change."""
+        return self.member(self.call(module, {k: array.clone() for k, array in samples.items()}))
+
     def member(self, result: Any) -> Any:
         """It also serves for the nodes of a trace. In one mode, forward may give just a tensor."""
         if isinstance(result, Tensor | fx.Node):

@@ -14,7 +14,15 @@ from hpcfl.data.inputs import Inputs
 from hpcfl.errors import HpcflError, InputError, attempt, is_out_of_memory, locate
 from hpcfl.models.calling import Calling, Path
 from hpcfl.models.examples import random_samples
-from hpcfl.models.heads import Made, find_head, makers, possible_heads, recording
+from hpcfl.models.heads import (
+    Made,
+    find_head,
+    leading_to,
+    makers,
+    possible_heads,
+    reading,
+    recording,
+)
 from hpcfl.models.members import choose_member, fit_of, spelled
 from hpcfl.models.restoring import undisturbed
 
@@ -95,14 +103,20 @@ def _runs_with_tokens_switched(inputs: Inputs, call: Any) -> bool:
 @torch.no_grad()
 def output_and_head(network: Network, head: str | None) -> tuple[Path, str | None]:
     """In eval mode. `head` is the name that the user gave."""
-    layers = possible_heads(network.module, head)
-    with recording(layers, network.outputs) as made:
-        result = network.calling.call(network.module, network.examples(2))
-    path = _path(network, result, made, head)
-    output = Calling(path=path).member(result)
-    if head is None:
-        head = find_head(layers, made, output, network.inputs.dense, among_several=bool(path))
-    return path, head
+    module, samples = network.module, network.examples(2)
+    layers = possible_heads(module, head)
+    with recording(layers, network.outputs) as made, reading(layers, network.outputs) as read:
+        result = network.calling.call(module, samples)
+    calling = replace(network.calling, path=_path(network, result, made, read, head))
+    if head is not None:
+        return calling.path, head
+    output = calling.member(result)
+    ran, own = [name for name, _ in made], makers(output, made)
+    if calling.path:  # The layers that ran last may have made another member.
+        if own:
+            return calling.path, own[-1]
+        ran = leading_to(lambda: calling.output(module, samples), module, made)
+    return calling.path, find_head(layers, ran, own, output, network.inputs.dense)
 
 
 @torch.no_grad()
@@ -112,11 +126,12 @@ def output_in_training(network: Network) -> Path:
     # A module may reject such input. The trial on real samples reports real faults.
     with attempt(), undisturbed(module):
         network.train()
-        with recording(possible_heads(module, None), network.outputs) as made:
+        layers = possible_heads(module, None)
+        with recording(layers, network.outputs) as made, reading(layers, network.outputs) as read:
             found.append(network.calling.call(module, network.examples(2)))
     if not found or isinstance(result := found[0], Tensor):
         return path
-    in_training = _path(network, result, made, network.head_name)
+    in_training = _path(network, result, made, read, network.head_name)
     if path and in_training != path:
         raise InputError(
             f"model.name: the output is forward's {spelled(path)} in eval mode and its "
@@ -126,8 +141,10 @@ def output_in_training(network: Network) -> Path:
     return in_training
 
 
-def _path(network: Network, result: Any, made: Made, head: str | None) -> Path:
+def _path(network: Network, result: Any, made: Made, read: list[Tensor], head: str | None) -> Path:
     def fits(tensor: Tensor) -> int:
+        if any(tensor is given for given in read) and not makers(tensor, made):
+            return 0  # These are features, which happen to be as wide as the output.
         return fit_of(tensor, 2, network.inputs, network.outputs)
 
     def from_head(tensors: list[Tensor]) -> list[Tensor]:

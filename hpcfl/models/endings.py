@@ -30,13 +30,9 @@ _KEEPS_THE_SIGN = re.compile(
 
 def ending_of(network: Network, axis: int) -> str | None:
     """One of the values of `_ENDINGS`, if the model has such a step. The classes are on `axis`."""
-    calling, samples = network.calling, network.examples(3)
-
-    def output() -> Tensor:
-        return calling.member(calling.call(network.module, samples))
-
-    with torch.no_grad(), recording(possible_heads(network.module, None), network.outputs) as made:
-        values = output()
+    module, calling, samples = network.module, network.calling, network.examples(3)
+    with torch.no_grad(), recording(possible_heads(module, None), network.outputs) as made:
+        values = calling.output(module, samples)
     if not values.is_floating_point():
         return None
     if not (logarithms := bool((values <= 0).all())):
@@ -49,7 +45,7 @@ def ending_of(network: Network, axis: int) -> str | None:
     ending = None
     # The step may follow a sum of layers, or come before an upsampling.
     with attempt(), torch.enable_grad():
-        ending = _in_graph(output().grad_fn)
+        ending = _in_graph(calling.output(module, samples).grad_fn)
     return ending if ending and ending.startswith("log") == logarithms else None
 
 
@@ -66,7 +62,7 @@ def _sums_to_one(values: Tensor, axis: int) -> bool:
 
 def _in_graph(last: Any) -> str | None:
     """The ending through which every way from the weights to this node of autograd leads."""
-    endings, waiting, seen = set(), [last] if last else [], set()
+    endings, waiting, seen = set(), [last] if last else [], set[Any]()
     while waiting:
         node = waiting.pop()
         name = re.sub(r"Backward\d*$", "", node.name())

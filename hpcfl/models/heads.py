@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpcfl.errors import InputError, attempt
+from hpcfl.models.restoring import undisturbed
 from hpcfl.models.seeding import seeded
 from hpcfl.options import suggest
 
-Head = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+Transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+Head = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | Transposed
 Made = list[tuple[str, Tensor | None]]
 """The layers in the order in which they ran, each with its output if that was kept."""
 
@@ -56,6 +58,43 @@ def recording(layers: dict[str, Head], outputs: int) -> Iterator[Made]:
         yield made
 
 
+@contextmanager
+def reading(layers: dict[str, Head], width: int) -> Iterator[list[Tensor]]:
+    """It keeps the inputs of the layers that take so many values."""
+    read: list[Tensor] = []
+    with ExitStack() as hooks:
+        for layer in layers.values():
+            if widths(layer)[0] == width:
+                hook = layer.register_forward_pre_hook(lambda _, given: read.extend(given[:1]))
+                hooks.enter_context(hook)
+        yield read
+
+
+def leading_to(
+    output: Callable[[], Tensor], module: nn.Module, made: Made, device: torch.device | None = None
+) -> list[str]:
+    """The layers in the order in which they ran, up to the last on which the output depends."""
+
+    def spoil(_: nn.Module, __: Any, result: Tensor) -> Tensor:
+        return torch.full_like(result, torch.nan)
+
+    def reaches(name: str) -> bool:
+        with (
+            attempt(),
+            undisturbed(module, device),
+            module.get_submodule(name).register_forward_hook(spoil),
+        ):
+            return not torch.equal(output(), usual)
+        return True
+
+    ran = [name for name, _ in made]
+    with undisturbed(module, device):
+        usual = output().clone()
+    while ran and not reaches(ran[-1]):
+        ran.pop()
+    return ran
+
+
 def makers(output: Tensor, made: Made) -> list[str]:
     """The layers that made this output, perhaps but for its shape or a log-softmax."""
 
@@ -70,16 +109,15 @@ def makers(output: Tensor, made: Made) -> list[str]:
 
 
 def find_head(
-    layers: dict[str, Head], made: Made, output: Tensor, dense: bool, among_several: bool
+    layers: dict[str, Head], ran: list[str], own: list[str], output: Tensor, dense: bool
 ) -> str | None:
-    """The Linear layer that runs last, whichever was defined last.
+    """The Linear layer that runs last, whichever was defined last. `own` have made the output.
 
-    A convolution counts where there is an output for each pixel. There, and where forward gives
-    several tensors, the layer that made the output comes first.
+    A convolution counts where there is an output for each pixel. There the layer that made the
+    output comes first.
     """
-    ran, own = [name for name, _ in made], makers(output, made)
     linears = [name for name in (*layers, *ran) if isinstance(layers[name], nn.Linear)]
-    if own and (among_several or dense or (output.ndim > 2 and not linears)):
+    if own and (dense or (output.ndim > 2 and not linears)):
         return own[-1]
     candidates = ran if dense and ran else linears
     return candidates[-1] if candidates else None

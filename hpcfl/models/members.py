@@ -30,6 +30,7 @@ def choose_member(
         if len(named := [path for path in fitting if path[-1] in names]) == 1:
             return named[0]
     distinct = list({id(tensor): tensor for tensor in fitting.values()}.values())
+    distinct = [t for t in distinct if not any(_is_log_softmax(t, other) for other in distinct)]
     if len(chosen := distinct if len(distinct) < 2 else from_head(distinct)) == 1:
         return next(path for path, tensor in fitting.items() if tensor is chosen[0])
     if fitting:
@@ -46,18 +47,28 @@ def choose_member(
 
 
 def fit_of(tensor: Tensor, samples: int, inputs: Inputs, outputs: int) -> int:
-    """2 for `outputs` values a sample, position or pixel; 1 for what may be a single logit."""
+    """2 for `outputs` values a sample, position or pixel; 1 for what may be a single logit.
+
+    2 more if it has the sides of the image, as the outputs for deep supervision do not.
+    """
     if tensor.shape[:1] != (samples,) or not tensor.is_floating_point():
         return 0
     if inputs.dense:
         width = tensor.shape[-1 if inputs.tokens else 1] if tensor.ndim > 2 else 0
     else:
         width = tensor[0].numel()
-    return 2 if width == outputs else int((width, outputs) == (1, 2))
+    fit = 2 if width == outputs else int((width, outputs) == (1, 2))
+    return fit and fit + 2 * (inputs.images and tensor.shape[2:] == inputs.shape[1:])
 
 
 def spelled(path: Path) -> str:
     return "result" + "".join(f"[{step!r}]" for step in path)
+
+
+def _is_log_softmax(tensor: Tensor, logits: Tensor) -> bool:
+    if tensor.shape != logits.shape or tensor.ndim < 2 or tensor.allclose(logits.to(tensor)):
+        return False
+    return any(tensor.allclose(logits.log_softmax(axis).to(tensor)) for axis in (1, -1))
 
 
 def _members(value: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:

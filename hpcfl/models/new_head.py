@@ -2,14 +2,14 @@
 
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from hpcfl.models.calling import Calling
-from hpcfl.models.heads import Head, widths
+from hpcfl.models.heads import Head, Transposed, widths
 from hpcfl.models.network import Network
 
 
@@ -17,8 +17,9 @@ def plain_head(like: Head, width: int) -> Head:
     """A layer of that kind with `width` outputs, newly drawn on the host."""
     if isinstance(like, nn.Linear):
         return nn.Linear(like.in_features, width)
-    kind: Any = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(like.kernel_size) - 1]
-    names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+    kind: Any = next(kind for kind in get_args(Head) if isinstance(like, kind))
+    names = ["kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"]
+    names += ["output_padding"] * isinstance(like, Transposed)
     return kind(like.in_channels, width, **{name: getattr(like, name) for name in names})
 
 
