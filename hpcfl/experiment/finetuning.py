@@ -1,7 +1,8 @@
 """Train a new head on the target, over frozen features or together with them."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ from hpcfl.engine.hardware import Hardware
 from hpcfl.engine.optimizer import Optimizer
 from hpcfl.errors import DivergedError, HpcflError, InputError, is_out_of_memory
 from hpcfl.experiment.target_head import TargetHead
-from hpcfl.experiment.target_trial import TargetTrial
+from hpcfl.experiment.target_trial import TargetTrial, try_highest_token
 from hpcfl.keys import generator, key
 from hpcfl.models.discovery import blaming_the_model
 from hpcfl.models.heads import Head
@@ -73,6 +74,7 @@ class Target:
         self._rows = {name: np.arange(len(feed.split)) for name, feed in self._feeds.items()}
         if options.shots:
             self._rows["train"] = self._few(store, options.shots)
+        try_highest_token(network, self._feeds.values(), place)
         outputs = task.outputs(store.shapes, store.class_count)
         sizes = {name: len(rows) for name, rows in self._rows.items()}
         with blaming_the_model(f"on the samples of {place}"), seeded(0, hardware.device):
@@ -120,8 +122,8 @@ class Target:
             )
         return Finetuned(scores, weights)
 
-    def _read(self, places: np.ndarray) -> Samples:
-        samples = self._feeds["train"].samples(self._rows["train"][places])
+    def _read(self, places: np.ndarray | slice, split: str = "train") -> Samples:
+        samples = self._feeds[split].samples(self._rows[split][places])
         return samples | {"x": row_major(samples["x"])}
 
     def _extract(self, world: World) -> dict[str, dict[str, Tensor]]:
@@ -155,20 +157,22 @@ class Target:
         finish = calling_with(self._network, head, self._head.outputs).finish
 
         def forward(places: np.ndarray) -> tuple[Tensor, Samples]:
-            samples = {k: v[put(places)] for k, v in train.items()}
-            return finish(head(row_major(samples["x"]))), samples
+            kept = {k: v[put(places)] for k, v in train.items()}
+            return finish(head(row_major(kept["x"]))), _WithInput(kept, lambda: self._read(places))
 
         @torch.no_grad()
-        def score(samples: Samples) -> Scores:
-            count, step = len(samples["x"]), evaluation.rows_for(self._head.outputs)
-            pieces = (
-                {k: v[at : at + step] for k, v in samples.items()} for at in range(0, count, step)
-            )
-            sums = (evaluation.sums(task, finish(head(piece["x"])), piece) for piece in pieces)
-            return evaluation.summarise(task, sums, count)
+        def sums(name: str, piece: slice) -> evaluation.Sums:
+            kept = {k: v[piece] for k, v in splits[name].items()}
+            samples = _WithInput(kept, lambda: self._read(piece, name))
+            return evaluation.sums(task, finish(head(kept["x"])), samples)
+
+        def score(name: str) -> Scores:
+            count, step = len(self._rows[name]), evaluation.rows_for(self._head.outputs)
+            parts = (sums(name, slice(at, at + step)) for at in range(0, count, step))
+            return evaluation.summarise(task, parts, count)
 
         self._fit(head, list(head.parameters()), forward)
-        return _named({name: score(samples) for name, samples in splits.items()})
+        return _named({name: score(name) for name in splits})
 
     def _train_in_model(self, head: Head, kept: dict[str, dict[str, Tensor]]) -> Scores:
         """The rest of the model is frozen and in eval mode. Kept features spare its passes."""
@@ -272,6 +276,22 @@ class Target:
                 f"only {counts.min()} training samples; lower shots"
             )
         return np.sort(np.concatenate([order[labels == c][:shots] for c in range(len(counts))]))
+
+
+class _WithInput(Mapping[str, Tensor]):
+    """Kept arrays, whose `x` holds features. A task that asks for `x` gets the model's input."""
+
+    def __init__(self, kept: Samples, read: Callable[[], Samples]) -> None:
+        self._kept, self._read = kept, functools.cache(read)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return (self._read() if name == "x" else self._kept)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kept)
+
+    def __len__(self) -> int:
+        return len(self._kept)
 
 
 def _check_arrays(network: Network, store: Store, place: str) -> None:

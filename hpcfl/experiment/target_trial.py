@@ -1,14 +1,18 @@
 """Before pretraining, try the model with its new head on a target's samples."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from hpcfl.engine.evaluation import chunk_size, scored_at_once
-from hpcfl.errors import attempt
+from hpcfl.engine.evaluation import chunk_size, chunks, rows_for, scored_at_once
+from hpcfl.engine.feed import Feed
+from hpcfl.errors import InputError, attempt
 from hpcfl.experiment.target_head import TargetHead
 from hpcfl.experiment.trial import ONE_SAMPLE, backward, ends_with_one, require_shape, score_one
 from hpcfl.models.discovery import WrongResult, blaming_the_model
@@ -20,6 +24,34 @@ from hpcfl.stacking.plain import one_value_rule
 
 _KEPT_BYTES = 1 << 28
 """The most features of positions or pixels that are kept. Beyond it, each step computes its own."""
+
+
+def try_highest_token(network: Network, feeds: Iterable[Feed], place: str) -> None:
+    """In rows of tokens. A user's embedding may well know more of them than the source has."""
+    inputs, module = network.inputs, network.module
+    if inputs.ragged or not inputs.vocabulary:  # A store of texts has checked its own.
+        return
+
+    def check(layer: Any, given: tuple[Tensor, ...]) -> None:
+        # Before the kernel, whose fault would end all work on a GPU.
+        if given and (token := int(given[0].max())) >= layer.num_embeddings:
+            raise InputError(
+                f"{place}: it has the token {token}, and the model knows only those below "
+                f"{layer.num_embeddings}; number its tokens as the source's are"
+            )
+
+    for feed in feeds:
+        pieces = chunks(np.arange(len(feed.split)), rows_for(math.prod(inputs.shape)))
+        each = [feed.split.take("x", rows).reshape(len(rows), -1).max(1) for _, rows in pieces]
+        if not each or (highest := np.concatenate(each)).max() < inputs.vocabulary:
+            continue
+        with ExitStack() as context, torch.no_grad():
+            context.enter_context(blaming_the_model(f"on the samples of {place}"))
+            context.enter_context(undisturbed(module, feed.hardware.device))
+            for layer in module.eval().modules():
+                if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                    context.enter_context(layer.register_forward_pre_hook(check))
+            network(feed.samples(np.full(2, highest.argmax())))
 
 
 @dataclass(frozen=True)

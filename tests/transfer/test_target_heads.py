@@ -153,12 +153,34 @@ def unet(shape, classes):
     return module(forward, down=nn.Conv2d(1, 3, 3, padding=1), head=nn.Conv2d(4, classes, 1))
 
 
-def segmentation():
+def upsampled(shape, classes):
+    """As torchvision's, and with deep supervision: further heads run after the main one."""
+
+    def forward(self, x):
+        coarse = self.down(F.max_pool2d(x, 2)).tanh()
+        return F.interpolate(self.head(coarse), scale_factor=2), self.aux(coarse)
+
+    head, aux = nn.Conv2d(4, classes, 1), nn.Conv2d(4, classes, 1).requires_grad_(False)
+    return module(forward, down=nn.Conv2d(1, 4, 3, padding=1), head=head, aux=aux)
+
+
+def transposed(classes):
+    return nn.ConvTranspose2d(2, classes, 3, 2, padding=1, output_padding=1)
+
+
+def decoder(shape, classes):
+    layers = {"down": nn.Conv2d(1, 2, 2, 2), "head": transposed(classes)}
+    return module(lambda m, x: m.head(m.down(x).tanh()), **layers)
+
+
+def segmentation(build=unet, head=lambda: nn.Conv2d(4, 3, 1)):
     def loss(model, arrays):
-        return F.cross_entropy(model(arrays["x"]), arrays["y"], ignore_index=255)
+        logits = model(arrays["x"])
+        logits = logits[0] if isinstance(logits, tuple) else logits
+        return F.cross_entropy(logits, arrays["y"], ignore_index=255)
 
     data, task = (masks(2, 1.5), masks(3, 1.5, **SIZES)), {"name": "segmentation", "ignore": 255}
-    return Case(unet, *data, loss, lambda: nn.Conv2d(4, 3, 1), {"task": task})
+    return Case(build, *data, loss, head, {"task": task})
 
 
 @dataclass(frozen=True)
@@ -213,6 +235,8 @@ CASES = {
     "text": text_batches,
     "last position": last_position,
     "segmentation": segmentation,
+    "several heads": lambda: segmentation(upsampled),
+    "transposed head": lambda: segmentation(decoder, lambda: transposed(3)),
     "a U-Net under a user's task": own_task,
     "multi-label": multi_label,
     "one logit": lambda: one_logit(2),
@@ -235,6 +259,37 @@ def test_features_that_are_too_many_are_never_all_in_memory(name, tmp_path, monk
     monkeypatch.setattr(target_trial, "_KEPT_BYTES", 1000)
     monkeypatch.delattr("hpcfl.experiment.finetuning.Target._extract")
     agrees(tmp_path, CASES[name](), "head")
+
+
+def test_a_task_that_reads_the_input_does_not_get_the_features(tmp_path):
+    def error(output, samples):
+        return (samples["x"][:, 0] + output[:, 0] - samples["y"]).square()
+
+    class Residual(hpcfl.Task):
+        def loss(self, output, samples):
+            return error(output, samples)
+
+    def loss(model, arrays):
+        return error(model(arrays["x"]), arrays).mean()
+
+    data = small.blobs(), small.blobs(**SIZES)
+    case = Case(two_layers(), *data, loss, lambda: nn.Linear(4, 1), {"task": Residual})
+    agrees(tmp_path, case, "head")
+
+
+@pytest.mark.parametrize("split", ["x_train", "x_test"])
+def test_a_token_that_the_model_does_not_know_is_refused_before_pretraining(split, tmp_path):
+    def run(known):
+        model = fixed(nn.Sequential(nn.EmbeddingBag(known, 4), nn.Linear(4, 2)))
+        options = {"source": tokens(), "target": target, "model": lambda *_: model}
+        return small.run(tmp_path / "run", *QUICK, "input.tokens=true", **options)
+
+    target = tokens(**SIZES)
+    target[split][7, 2] = 8
+    with pytest.raises(hpcfl.InputError, match=r"target: it has the token 8, .* below 8"):
+        run(8)
+    assert not (tmp_path / "run").exists()
+    assert run(9).status == "finished"
 
 
 @pytest.mark.parametrize("mode", ["head", "full"])
