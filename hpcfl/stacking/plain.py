@@ -4,15 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 
-from hpcfl.errors import InputError, attempt
 from hpcfl.models.network import Network, row_major
-from hpcfl.models.restoring import restoring_attributes
 from hpcfl.stacking.call import Call
 
 
@@ -136,44 +133,3 @@ class PlainRunner:
         finally:
             for table, key, name, own in places:
                 tensors[name], table[key] = table[key], own
-
-
-def refuse_drifting_frozen_parameters(network: Network) -> None:
-    """All of a rank's clients share the frozen parameters, so a change would pass between them.
-
-    One that only the first pass makes, whatever its input, does no harm: a clamp, for example.
-    """
-    module = network.module
-    frozen = [name for name, p in module.named_parameters() if not p.requires_grad]
-    if not frozen:
-        return
-    tensors = {name: t[None] for name, t in module.named_buffers()}
-    tensors |= {k: p[None] * 1.1 + 1e-3 for k, p in module.named_parameters() if p.requires_grad}
-
-    def checksums_after(samples: int, scale: float) -> dict[str, np.ndarray]:
-        arrays = {name: array[None] for name, array in network.examples(samples).items()}
-        x = arrays["x"]
-        x = x * scale if x.is_floating_point() else x
-        with attempt():  # A module may reject such input. Training reports real faults.
-            PlainRunner(network, None)(x, Call(tensors, updates_buffers=False, arrays=arrays))
-        return {name: _checksums(module.get_parameter(name)) for name in frozen}
-
-    with restoring_attributes(module):
-        first, larger = checksums_after(4, 1.0), checksums_after(5, 1e3)
-    # Afresh, so that whatever the module sets up from its first batch is set up again.
-    with restoring_attributes(module):
-        smaller = checksums_after(3, 1e-3)
-    for name, (_, norm) in first.items():
-        if not np.allclose([larger[name], smaller[name]], first[name], rtol=1e-6, atol=1e-6 * norm):
-            raise InputError(
-                f"model.name: forward changes {name}, which is frozen and so shared by all "
-                "clients; make it a buffer, which each client has its own copy of"
-            )
-
-
-def _checksums(tensor: Tensor) -> np.ndarray:
-    """The sum and the norm of the finite values. In pieces, since it may be gigabytes."""
-    pieces = torch.atleast_1d(tensor.detach()).chunk(1 + tensor.numel() // 2**20)
-    finite = (piece.double().nan_to_num(0, 0, 0) for piece in pieces)
-    sums, norms = np.transpose([(float(piece.sum()), float(piece.norm())) for piece in finite])
-    return np.array([sums.sum(), np.linalg.norm(norms)])

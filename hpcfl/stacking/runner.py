@@ -11,8 +11,12 @@ from hpcfl.models.seeding import seeded
 from hpcfl.stacking.call import Call, Runner
 from hpcfl.stacking.check import check_mapped, check_traced, try_mapped
 from hpcfl.stacking.operations import NotStackable
-from hpcfl.stacking.plain import PlainRunner, refuse_drifting_frozen_parameters, set_mode
+from hpcfl.stacking.plain import PlainRunner, set_mode
 from hpcfl.stacking.program import Program
+from hpcfl.stacking.refusals import (
+    refuse_drifting_frozen_parameters,
+    refuse_reading_weights_backwards,
+)
 from hpcfl.stacking.vmap.runner import VmapRunner
 
 WAYS = ("traced", "vmap")
@@ -43,6 +47,19 @@ def make_runner(
     """The first of the `ways` that suits, or else the loop. The network must be on the host."""
     with seeded(0):
         refuse_drifting_frozen_parameters(network)
+    runner = _first_that_suits(network, native, ways, batch_size, low_precision)
+    if runner.name != "traced":  # Tracing admits only torch's own backward passes.
+        refuse_reading_weights_backwards(network)
+    return runner
+
+
+def _first_that_suits(
+    network: Network,
+    native: bool,
+    ways: Sequence[str],
+    batch_size: int,
+    low_precision: torch.dtype | None,
+) -> Runner:
     obstacle = None
     for way in ways:
         with seeded(0):

@@ -35,11 +35,10 @@ def test_what_stacks_when_small_stacks_when_large(name, all_large, tmp_path, cap
     assert "in stacks of up to 3" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("reason", modules.UNSTACKABLE)
-def test_a_large_module_is_refused_for_the_same_reason(reason, all_large, tmp_path, capsys):
-    modules.trains_like_the_plain_loop(tmp_path, modules.UNSTACKABLE[reason], scale=50)
-    log = capsys.readouterr().out
-    assert "one at a time" in log and reason in log
+@pytest.mark.parametrize("reason", modules.UNTRACEABLE)
+def test_a_large_module_gets_the_same_runner_for_the_same_reason(reason, all_large, tmp_path, capsys):
+    modules.trains_like_the_plain_loop(tmp_path, modules.UNTRACEABLE[reason], scale=50)
+    assert modules.ALONE.get(reason, "stacked by vmap") in capsys.readouterr().out
 
 
 def wide(shape, classes):
@@ -65,7 +64,7 @@ def test_one_wrong_value_in_a_large_gradient_counts_as_in_a_small_one(
         return gradient
 
     monkeypatch.setattr(products._Matrices, "weight_gradient", wrong)
-    small.run(tmp_path, "rounds=0", model=wide)
+    small.run(tmp_path, "rounds=0", "engine.runner=traced", model=wide)
     assert ("the gradient of 2.weight" not in capsys.readouterr().out) == stacks
 
 
@@ -78,7 +77,7 @@ def test_activation_checkpointing_trains_like_the_plain_loop(stacks, all_large, 
         return modules.Net(middle, block=nn.Sequential(nn.Linear(64, 8), nn.Tanh()))
 
     modules.trains_like_the_plain_loop(tmp_path, make)
-    assert ("one at a time" not in capsys.readouterr().out) == stacks
+    assert ("stacked by vmap" not in capsys.readouterr().out) == stacks
 
 
 def test_a_large_embedding_is_named_as_the_obstacle(tmp_path, capsys):
@@ -88,7 +87,7 @@ def test_a_large_embedding_is_named_as_the_obstacle(tmp_path, capsys):
 
     data = small.blobs()
     data |= {name: (data[name] > 0).astype(int) for name in ("x_train", "x_test")}
-    small.run(tmp_path, "input.tokens=true", source=data, model=build)
+    small.run(tmp_path, "input.tokens=true", "engine.runner=traced", source=data, model=build)
     assert "(Embedding) is not on the list" in capsys.readouterr().out
 
 

@@ -414,3 +414,30 @@ def test_running_variances_of_unscaled_inputs_are_summed_exactly(tmp_path):
     found = small.run(tmp_path, *options, source=data, model=build).weights()["0.running_var"]
     expected = torch.tensor(data["x_train"]).double().view(2, 8, 6).var(1).mean(0)
     torch.testing.assert_close(found, expected, rtol=1e-12, atol=0)
+
+
+class Product(torch.autograd.Function):
+    """`x @ weight.T`. Its backward pass gets the weight from `later`, as in a reversible net."""
+
+    @staticmethod
+    def forward(ctx, x, weight, later):
+        ctx.save_for_backward(x, weight)
+        ctx.later = later
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, slope):
+        x, weight = ctx.saved_tensors
+        return slope @ ctx.later(weight), slope.T @ x, None
+
+
+def test_a_backward_pass_may_not_read_the_module_but_may_be_given_its_weights(tmp_path):
+    def make(later):
+        def middle(x, m):
+            return Product.apply(x.flatten(1), m.linear.weight, lambda given: later(m, given))
+
+        return lambda: Net(middle, linear=nn.Linear(64, 5, bias=False))
+
+    with pytest.raises(hpcfl.InputError, match="backward pass reads trainable weights from the"):
+        weights(tmp_path / "refused", make(lambda m, given: m.linear.weight))
+    trains_like_the_plain_loop(tmp_path / "remedy", make(lambda m, given: given))

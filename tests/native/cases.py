@@ -16,6 +16,7 @@ from hpcfl.native.convolution import SparseConvolution
 from hpcfl.native.planes import Moments, ScaledPool
 from hpcfl.native.wide import WideConvolution
 from hpcfl.stacking.kernels.products import NativeMatrices, multiply
+from hpcfl.stacking.kernels.recurrence import sweep
 
 
 class Draws(random.Random):
@@ -239,6 +240,48 @@ def moments(seed, dtype):
     return found
 
 
+def recurrent(seed, dtype):
+    """Against torch's own cells, whose weight for the input is the identity here."""
+    draws, is_lstm = Draws(seed, dtype, whole=False), seed % 2
+    clients, positions, samples = draws.randint(1, 3), draws.size(4, 9), draws.size(4, 15)
+    width = draws.size(20, 70)
+    gates, state = (3 + is_lstm) * width, (clients, samples, width)
+    x = draws.tensor(clients, positions, samples, gates) * draws.choice([1e-3, 1, 1, 200])
+    w, bias = draws.tensor(clients, gates, width) / width**0.5, draws.tensor(clients, gates)
+    given = [t.to(dtype).double() for t in (x, w, bias, *draws.tensor(1 + is_lstm, *state))]
+    counted = draws.tensor(clients, positions, samples) > (-0.5 if seed % 3 else -math.inf)
+    has_bias, slopes = draws.random() < 0.8, draws.tensor(clients, positions + 1, samples, width)
+
+    def ours(x, w, bias, *first):
+        weights, mask = (w, bias if has_bias else None, None), counted if seed % 3 else None
+        y, last = sweep("LSTM" if is_lstm else "GRU", x, mask, weights, first, native=True)
+        return torch.cat([y, last[-1][:, None]], 1)
+
+    def theirs(x, w, bias, *first):
+        rows, same = [], torch.eye(gates).double()
+        for client in range(clients):
+            own, biases = [t[client] for t in first], (0 * bias[client], has_bias * bias[client])
+            for position in range(positions):
+                cell, before = (torch.lstm_cell, own) if is_lstm else (torch.gru_cell, own[0])
+                new = cell(x[client, position], before, same, w[client], *biases)
+                counts = counted[client, position, :, None]
+                own = [*map(torch.where, [counts] * 2, new if is_lstm else [new], own)]
+                rows.append(own[0])
+            rows.append(own[-1])
+        return torch.stack(rows).view_as(slopes)
+
+    def results(layer, tensors):
+        y = layer(*(tensors := [t.detach().requires_grad_() for t in tensors]))
+        found = torch.autograd.grad(y, tensors, slopes.to(y), materialize_grads=True)
+        return dict(zip(["y", "dx", "dw", "db", "dh", "dc"], [y, *found], strict=False))
+
+    found = results(ours, map(draws.laid_out, given))
+    for name, value in results(theirs, given).items():
+        # A saturated gate's slope is tiny, and only as exact as the gate's distance from 1.
+        draws.require_close(found[name] + 1, value + 1, name)
+    return found
+
+
 def pixels(seed, dtype):
     draws = Draws(seed, dtype)
     shape = [draws.size(4, 40) for _ in range(4)]
@@ -313,6 +356,7 @@ CASES = {
     linear: 40,
     planes: 40,
     moments: 10,
+    recurrent: 24,
     pixels: 10,
     optimiser: 12,
     fixed_point: 20,

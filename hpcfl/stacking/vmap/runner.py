@@ -27,6 +27,8 @@ Watcher = Callable[[Tensors], AbstractContextManager[Any]]
 """From a client's samples to a context in which the module runs."""
 _CALL = 10_000
 """An operation's time in Python, in values written. A change alters the low bits of saved runs."""
+_COPIES = 4
+"""Each sample gets its own weights if they are fewer than this many of its positions write."""
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
 
@@ -81,7 +83,7 @@ class VmapRunner:
         self._overhead = (_CALL * self._findings.operations + frozen / 10) / each
         """What a further call of the module costs, in positions of a text."""
         alone = self._findings.takes_one_sample and not (network.batch_norms() or self.statistics)
-        self._by_sample = self._sorts and alone and trained < 4 * each
+        self._by_sample = self._sorts and alone and trained < _COPIES * each
         """Whether it pays to copy a client's weights for each sample, and sort those."""
 
     def __call__(self, x: Tensor, call: Call) -> Tensor:

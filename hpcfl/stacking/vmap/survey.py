@@ -91,15 +91,20 @@ class _Trials:
 
     def with_more_padding(self, stored: int) -> int:
         """Returns what a sample stores, now for the full length."""
-        inputs, samples = self._network.inputs, self._network.examples(1)
-        short, full = samples["x"].shape[1], inputs.shape[0]
-        long = min(full, short * max(2, _BUDGET // stored))
-        padded = samples | {"x": F.pad(samples["x"], (0, long - short), value=inputs.padding)}
-        ours, theirs = self.watch(padded, True), self.watch(samples, True).output
+        samples, full = self._network.examples(1), self._network.inputs.shape[0]
+        # In a maximum over the positions, padding would seldom win against a longer text.
+        self._padded(self._network.examples(2, 1), min(full, 4))
+        long = min(full, samples["x"].shape[1] * max(2, _BUDGET // stored))
+        return self._padded(samples, long).stored * full // long
+
+    def _padded(self, samples: Tensors, width: int) -> Watch:
+        x = samples["x"]
+        padded = F.pad(x, (0, width - x.shape[1]), value=self._network.inputs.padding)
+        ours, theirs = self.watch(samples | {"x": padded}, True), self.watch(samples, True).output
         found = ours.output[tuple(map(slice, theirs.shape))]
         if found.shape != theirs.shape or not torch.allclose(found, theirs, 1e-4, 1e-5, True):
             raise NotStackable("forward gives other results for a text when more padding follows")
-        return ours.stored * full // long
+        return ours
 
 
 def _require_alike(first: Watch, second: Watch) -> None:
