@@ -172,7 +172,8 @@ class LargeWeightsPass:
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         """What autograd keeps for the backward pass: of a large weight, the way to make it."""
-        if make := self._makers.get(tensor.untyped_storage()):
+        # `torch.utils.checkpoint` hands over its inputs, which under vmap have no storage.
+        if torch._C._has_storage(tensor) and (make := self._makers.get(tensor.untyped_storage())):
             view = tensor.shape, tensor.stride(), tensor.storage_offset()
             return lambda: make().as_strided(*view)
         kept, version = tensor.detach(), tensor._version

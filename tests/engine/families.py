@@ -124,8 +124,8 @@ def conv3d(shape, classes):
 
 def upsampling(shape, classes):
     def body(m, x, _):
-        h = m.norm(m.conv(m.up(x))).relu()
-        h = F.interpolate(m.act(m.back(h)), size=(3, 2), mode="bilinear")
+        h = F.interpolate(m.conv(m.up(x)), size=(4, 3), mode="bilinear")
+        h = F.interpolate(m.act(m.back(m.norm(h).relu())), size=(3, 2), mode="bicubic")
         return h.view(h.size(0), -1)
 
     layers = {

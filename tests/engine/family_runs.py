@@ -44,7 +44,8 @@ def agree(out, model, kind, *overrides, **options):
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         loop = Loop(module, data, **OPTIONS | {"task": task} | options)
     torch.testing.assert_close(run.weights(), loop.weights(), rtol=0, atol=TOLERANCE)
-    assert max((before[k] - t).abs().max() for k, t in loop.weights().items()) > 1e-3
+    if run.config["algorithm"]["name"] != "alone":  # There only the clients' own models move.
+        assert max((before[k] - t).abs().max() for k, t in loop.weights().items()) > 1e-3
     for row, expected in zip(run.metrics, loop.rows, strict=True):
         assert {name: row[name] for name in expected} == pytest.approx(expected, abs=TOLERANCE)
     return run

@@ -1,12 +1,14 @@
 """The GPU path without a GPU. Meta tensors have a device and a shape, but no values."""
 
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import small
 import torch
 import torch.nn.functional as F
+from engine import families
 from methods import problems
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,6 +29,7 @@ from hpcfl.engine.steps import graphed
 from hpcfl.experiment import setup
 from hpcfl.experiment.progress import Display
 from hpcfl.mpi.world import World
+from hpcfl.stacking.vmap.runner import VmapRunner
 
 aten = torch.ops.aten
 
@@ -64,7 +67,11 @@ def engine_on_meta(tmp_path, *overrides):
         "client": {"batch_size": 4},
         "engine": {"stack_size": 3},
     }
-    assembly = assemble(gather(base, overrides), {})
+    return on_meta(gather(base, overrides))
+
+
+def on_meta(options):
+    assembly = assemble(options, {})
     low = torch.bfloat16 if assembly.config.engine.precision == "bfloat16" else None
     meta, quiet = hardware.Hardware(torch.device("meta"), torch.float32, low), Display(False)
     source = Store(assembly.prepare_stores()["source"])
@@ -108,6 +115,35 @@ def test_every_tensor_is_on_the_device_and_steps_read_nothing_back(options, tmp_
     watch.over(run_round, context, state, plan_round(context, state), Flags)
     assert reads and not any(reads)
     assert watch.reads, "the watch sees the reads between stacks"
+    assert all(tensor.is_meta for tensor in state.model().values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [("transformer", "tokens"), ("lstm", "texts"), ("conv1d", "series"), ("upsampling", "images")],
+)
+def test_vmap_keeps_to_the_device_and_stacks_there_too(model, kind, tmp_path, monkeypatch):
+    task, data = families.DATA[kind]
+    arrays = data()
+    text = {"text": arrays.pop("text")} if "text" in arrays else {}
+    np.savez(tmp_path / "data.npz", **arrays)
+    options = {
+        "source": {"dataset": str(tmp_path / "data.npz"), **text},
+        "partition": {"scheme": "given"},
+        "model": {"name": f"{families.__file__}:{model}"},
+        "task": task,
+        "client": {"batch_size": 4},
+    }
+    context, state = on_meta(gather(options, ["algorithm=fedgtst", "engine.stack_size=4"]))
+    monkeypatch.setattr(VmapRunner, "_alone", lambda *_: pytest.fail("vmap failed in training"))
+    monkeypatch.setattr(allreduce, "_agree", lambda flags, totals, *_: (flags, totals))
+    # With this, torch has other code for some operations, but not on a CPU.
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # Meta has none.
+    state.round = 1
+    Watch().over(run_round, context, state, plan_round(context, state), Flags)
+    assert context.runner.name == "vmap"
     assert all(tensor.is_meta for tensor in state.model().values())
 
 

@@ -46,11 +46,11 @@ def test_every_other_algorithm_equals_the_plain_loop_under_vmap(name, tmp_path):
 
 @pytest.mark.slow
 def test_each_family_has_the_same_bits_on_one_rank_and_on_three(tmp_path):
-    settings = ("engine.precision=float32", "engine.stack_size=2")
+    """Round 1 of FedGTST is a round of FedAvg."""
+    settings, method = ("engine.precision=float32", "engine.stack_size=2"), METHODS["fedgtst"]
     runs = [
-        product(tmp_path / f"{model}-{kind}-{name}", model, kind, *settings, algorithm=method)
+        product(tmp_path / f"{model}-{kind}", model, kind, *settings, algorithm=method)
         for model, kind in FAMILIES
-        for name, method in METHODS.items()
     ]
     replay = Path(labelled.__file__).with_name("replay.py")
     paths = {"PYTHONPATH": os.pathsep.join(sys.path)}

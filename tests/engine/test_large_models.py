@@ -36,7 +36,9 @@ def test_what_stacks_when_small_stacks_when_large(name, all_large, tmp_path, cap
 
 
 @pytest.mark.parametrize("reason", modules.UNTRACEABLE)
-def test_a_large_module_gets_the_same_runner_for_the_same_reason(reason, all_large, tmp_path, capsys):
+def test_a_large_module_gets_the_same_runner_for_the_same_reason(
+    reason, all_large, tmp_path, capsys
+):
     modules.trains_like_the_plain_loop(tmp_path, modules.UNTRACEABLE[reason], scale=50)
     assert modules.ALONE.get(reason, "stacked by vmap") in capsys.readouterr().out
 
@@ -68,16 +70,19 @@ def test_one_wrong_value_in_a_large_gradient_counts_as_in_a_small_one(
     assert ("the gradient of 2.weight" not in capsys.readouterr().out) == stacks
 
 
-@pytest.mark.parametrize("stacks", [True, False])
-def test_activation_checkpointing_trains_like_the_plain_loop(stacks, all_large, tmp_path, capsys):
+@pytest.mark.parametrize("runner", ["traced", "vmap", "loop"])
+def test_activation_checkpointing_trains_like_the_plain_loop(runner, all_large, tmp_path, capsys):
     def middle(x, layers):
-        return checkpoint(layers.block, (x if stacks else x.sin()).flatten(1), use_reentrant=False)
+        x = x if runner == "traced" else x.sin()
+        x = -x if runner == "loop" and x.max() > 2 else x
+        return checkpoint(layers.block, x.flatten(1), use_reentrant=False)
 
     def make():
         return modules.Net(middle, block=nn.Sequential(nn.Linear(64, 8), nn.Tanh()))
 
     modules.trains_like_the_plain_loop(tmp_path, make)
-    assert ("stacked by vmap" not in capsys.readouterr().out) == stacks
+    log = capsys.readouterr().out
+    assert ("by vmap" in log, "one at a time" in log) == (runner == "vmap", runner == "loop")
 
 
 def test_a_large_embedding_is_named_as_the_obstacle(tmp_path, capsys):

@@ -147,13 +147,13 @@ def torch_accepts(seed):
 
 @pytest.mark.parametrize("seeds", [range(k, MODULES, 4) for k in range(4)], ids=str)
 @pytest.mark.slow
-def test_a_random_module_trains_like_the_plain_module_or_is_not_stacked(seeds, tmp_path, capsys):
+def test_a_random_module_trains_like_the_plain_module_or_is_not_stacked(seeds, tmp_path):
     data = small.blobs(sizes=(9, 6, 5), shape=SHAPE, test=3)
     data["x_train"] = data["x_train"].astype(float) * 5
-    stacked = []
+    traced = []
     for seed in filter(torch_accepts, seeds):
         try:
-            agree(
+            run, _ = agree(
                 tmp_path / str(seed),
                 model=lambda shape, classes, seed=seed: RandomNet(seed).double(),
                 data=data,
@@ -162,5 +162,5 @@ def test_a_random_module_trains_like_the_plain_module_or_is_not_stacked(seeds, t
             )
         except AssertionError as error:
             pytest.fail(f"seed {seed}: {RandomNet(seed)} {RandomNet(seed).steps}\n{error}")
-        stacked.append("one at a time" not in capsys.readouterr().out)
-    assert len(stacked) > 0.7 * len(seeds) and 0.7 < sum(stacked) / len(stacked) < 1
+        traced.append(run.config["engine"]["runner"] == "traced")
+    assert len(traced) > 0.7 * len(seeds) and 0.7 < sum(traced) / len(traced) < 1

@@ -61,7 +61,8 @@ class _NativeSweep(Function):
 
     @staticmethod
     def forward(ctx: Any, mode: str, counted: Tensor | None, *tensors: Any) -> State:
-        inputs, weight, bias, hidden, *cell = (t if t is None else t.detach() for t in tensors)
+        own: list[Any] = [t if t is None else t.detach() for t in tensors]
+        inputs, weight, bias, hidden, *cell = own
         counted = None if counted is None else counted.expand(inputs.shape[:3])
         done = Sweep.run(inputs, counted, weight, bias, hidden, cell[0] if cell else None)
         ctx.mode, ctx.done = mode, done
@@ -78,7 +79,8 @@ class _NativeSweep(Function):
             return None, None, *(g if need else None for g, need in zip(found, needs, strict=False))
         # A second derivative is to come, which only torch's operations have. The views keep each
         # gradient from following a tensor back to the others.
-        inputs, weight, bias, *first = own = [t if t is None else t.view_as(t) for t in tensors]
+        own: list[Any] = [t if t is None else t.view_as(t) for t in tensors]
+        inputs, weight, bias, *first = own
         counted, weights = ctx.done.counted, (weight, bias, None)
         outputs, last = sweep(ctx.mode, inputs, counted, weights, tuple(first), native=False)
         wanted = [tensor for tensor, need in zip(own, needs, strict=True) if need]

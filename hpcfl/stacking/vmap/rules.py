@@ -148,6 +148,14 @@ class Rules(TorchFunctionMode):
 
         return self._unmap(look_up, input, weight)
 
+    def interpolate(self, input: Tensor, *settings: Any, **named: Any) -> Tensor:
+        """On a GPU, torch's deterministic form asks for a layout that vmap cannot tell."""
+
+        def resize(x: Tensor) -> Tensor:
+            return F.interpolate(x.flatten(0, 1), *settings, **named).unflatten(0, x.shape[:2])
+
+        return self._unmap(lambda x: resize(self._unmap.each(x)), input)
+
     def dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
@@ -235,6 +243,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.conv2d: Rules.conv2d,
     F.embedding: Rules.embedding,
     F.scaled_dot_product_attention: Rules.attention,
+    F.interpolate: Rules.interpolate,
     F.dropout: Rules.dropout,
     batch_norm: Rules.batch_norm,
     recur: Rules.recurrent,
