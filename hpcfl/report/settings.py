@@ -125,6 +125,8 @@ def _contents(record: Record, table: FlatOptions) -> Iterator[tuple[str, Hashabl
     """(key, all else that its hash depends on, hash)"""
     for name, digest in record.facts.get("code", {}).items():
         yield f"code.{PurePath(name).name}", name, digest
+    if "name" in (base := record.facts.get("base", {})):  # Another base may follow the seed.
+        yield "model.content", table.get("model.name"), base["hash"]
     for place, digest in record.facts.get("data", {}).items():
         inputs = {
             k: v

@@ -49,6 +49,16 @@ def test_changed_code_or_data_is_another_setting(tmp_path, kind):
     assert [row["seeds"] for row in Report(tmp_path).tables["target_accuracy"].records] == [1, 1]
 
 
+@pytest.mark.parametrize(("base", "seeds"), [({"name": "lab/net"}, [1, 1]), ({}, [2])])
+def test_another_base_from_the_hub_is_another_setting_but_not_one_that_is_drawn(
+    tmp_path, base, seeds
+):
+    for seed in range(2):
+        facts = {"base": base | {"hash": str(seed) * 64}}
+        write_run(tmp_path / str(seed), seed, facts=facts, target_accuracy=0.5)
+    assert [row["seeds"] for row in Report(tmp_path).tables["target_accuracy"].records] == seeds
+
+
 @pytest.mark.parametrize("case", range(12))
 def test_in_any_arrangement_a_cell_holds_one_setting(tmp_path, case):
     rng = random.Random(case)
