@@ -35,7 +35,11 @@ def make_builder(
     if lora and saves_frozen:
         raise InputError("model.save_frozen: under model.lora the base is never saved; remove it")
     saved = {k: v for k, v in savable(options).items() if k not in given}
-    saved |= {"lora": lora.model_dump(exclude_none=True)} if lora else {}
+    # What is off or at its default is left out, so that one run has one config.
+    if "lora" in ours:
+        saved["lora"] = lora.model_dump(exclude_none=True) if lora else None
+    if "save_frozen" in ours and saves_frozen == (lora is None):
+        saved["save_frozen"] = None
     return Builder(build, options, lora, saves_frozen), saved
 
 

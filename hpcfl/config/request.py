@@ -35,6 +35,8 @@ class Request:
     """The class or function behind each `python:Name`."""
     digests: dict[str, str] = field(default_factory=dict)
     """A hash of each one's source."""
+    commits: dict[str, str] | None = None
+    """The commit that each name on the hub stands for in the run's sweep."""
 
 
 @dataclass(frozen=True)

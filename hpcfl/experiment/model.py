@@ -1,6 +1,6 @@
 """A run's model, from the config and from what is known of the source."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from hpcfl.experiment.progress import Display
 from hpcfl.models import lora
 from hpcfl.models.builder import Builder
 from hpcfl.models.network import Network
-from hpcfl.runs.model import start_network
+from hpcfl.runs.model import keeps_hub_base, start_network
 from hpcfl.runs.weights import hash_of
 
 
@@ -26,8 +26,9 @@ def build_network(
     init: Path | None,
     hardware: Hardware,
     display: Display,
+    classes: Sequence[Any] | None = None,
 ) -> Network:
-    """On the host, with its initial weights."""
+    """On the host, with its initial weights. `classes` are the source's labels."""
     config, builder = assembly.config, assembly.parts.model
     inputs = Inputs.from_facts(config.input, facts)
     network, notes = start_network(
@@ -39,7 +40,10 @@ def build_network(
         display.say(note)
     if builder.hub:
         network.warnings.extend(builder.hub.doubts(inputs))
+        if classes and not init:
+            network.warnings.extend(builder.hub.doubts_about_classes(network.module, classes))
     if builder.lora:
+        display.say(lora.describe(network.module))
         lora.share_constant_buffers(network, builder.hub is not None)
         if not any(p.requires_grad for p in network.module.parameters()):
             raise InputError(
@@ -69,7 +73,7 @@ class Base:
         return {k: v for k, v in state.items() if k not in self.names or is_new(k)}
 
 
-def base_of(network: Network, builder: Builder) -> Base | None:
+def base_of(network: Network, builder: Builder, init: Path | None) -> Base | None:
     """Ask before an algorithm freezes anything."""
     if builder.saves_frozen:
         return None
@@ -85,6 +89,8 @@ def base_of(network: Network, builder: Builder) -> Base | None:
         origin = builder.hub.origin()
     config = None
     if builder.lora:
-        place = {"base_model_name_or_path": origin.get("name"), "revision": origin.get("revision")}
+        # Given a name, peft would load that base, although model.init has changed it.
+        named = origin if keeps_hub_base(init) else {}
+        place = {"base_model_name_or_path": named.get("name"), "revision": named.get("revision")}
         config = lora.adapter_config(network.module) | place
     return Base(frozenset(frozen), origin, config)

@@ -3,7 +3,7 @@
 import importlib.metadata
 import platform
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,16 +23,15 @@ from hpcfl.experiment.compatibility import (
 )
 from hpcfl.experiment.kernels import refuse_conflict, settle_kernels, settled_by_parent
 from hpcfl.experiment.progress import Display
+from hpcfl.experiment.revisions import commits_of, fetch_init, fetch_model, with_model
 from hpcfl.experiment.setup import Prepared, set_up
 from hpcfl.experiment.stores import Stores, gather_stores
-from hpcfl.models.builder import Builder
-from hpcfl.models.pretrained import fetch
+from hpcfl.models.pretrained import commit_of
 from hpcfl.mpi.faults import guard
 from hpcfl.mpi.startup import connect
 from hpcfl.mpi.world import World
 from hpcfl.newer import member
 from hpcfl.parts import Parts
-from hpcfl.parts.tasks import Task
 from hpcfl.runs import code
 from hpcfl.runs.folder import RunFolder
 from hpcfl.runs.handover import handover
@@ -66,14 +65,14 @@ def perform(
     return experiment.folder.run
 
 
-def rehearse(assembly: Assembly, stores: Mapping[str, Path]) -> None:
+def rehearse(assembly: Assembly, stores: Mapping[str, Path], commits: Mapping[str, str]) -> None:
     """Raise what a run would raise before its first round. This uses one core and no GPU."""
     world, config = World(), assembly.config
     refuse_conflict(config.engine)
     # The nodes that do the run may have the native kernels although this one has not.
     engine = config.engine.model_copy(update={"device": "cpu", "threads": 1, "kernels": "torch"})
-    init = fetch(config.model.init) if config.model.init else None
-    assembly = _with_model(assembly, assembly.parts.model.at(None))
+    init = fetch_init(assembly, commits)
+    assembly = with_model(assembly, fetch_model(assembly, commits))
     with occupy(engine, world) as hardware, importing_from(assembly.scope):
         try:
             set_up(assembly, stores, init, None, hardware, world, Clock(), Display(False))
@@ -84,10 +83,6 @@ def rehearse(assembly: Assembly, stores: Mapping[str, Path]) -> None:
 def _require_base(runs: Iterable[Run], found: str) -> None:
     for run in runs:
         require_same_base(run, found)
-
-
-def _with_model(assembly: Assembly, builder: Builder) -> Assembly:
-    return replace(assembly, parts=Parts(**{**vars(assembly.parts), "model": builder}))
 
 
 class Experiment:
@@ -105,8 +100,11 @@ class Experiment:
         earlier = settled_by_parent(parent.config, saved) if parent else saved
         assembly = assemble(request.settings, request.objects, earlier, self._copies)
         forerunners = [run for run in (parent, folder.run if saved else None) if run]
-        assembly = self._with_hub_files(assembly, forerunners)
-        stores, init, record = world.first(lambda: self._admit(assembly, parent, bool(saved)))
+        commits = world.first(lambda: {**(request.commits or {}), **commits_of(forerunners)})
+        assembly = self._with_hub_files(assembly, commits)
+        stores, init, record = world.first(
+            lambda: self._admit(assembly, parent, bool(saved), commits)
+        )
         if self._is_over(saved, before, assembly.config.rounds):
             return
 
@@ -129,7 +127,7 @@ class Experiment:
                 settings, record = prepared.config.settings(), {**prepared.facts, **record}
                 features = stores.features.model_dump() if stores.features else None
                 world.first(lambda: folder.begin(settings, record, self._copies, features))
-                result = self._result = self._blank_result(assembly.parts.task, hardware)
+                result = self._result = self._blank_result(assembly.parts, hardware)
             self._pretrain(prepared, parent, result, signals)
             result.warnings = [*result.warnings, *kernels.warnings]
             self._finetune(prepared, result)
@@ -145,18 +143,15 @@ class Experiment:
             trace = "".join(traceback.format_exception(cause))
             self.folder.write_failure(result, trace if error.status == "failed" else None)
 
-    def _with_hub_files(self, assembly: Assembly, forerunners: Sequence[Run]) -> Assembly:
-        """One rank downloads. A run that goes on from another keeps that one's revision."""
-        builder = assembly.parts.model
-        if (hub := builder.hub) is None:
+    def _with_hub_files(self, assembly: Assembly, commits: Mapping[str, str]) -> Assembly:
+        """One rank downloads."""
+        if (builder := assembly.parts.model).hub is None:
             return assembly
-        same = (run for run in forerunners if run.config["model"]["name"] == hub.name)
-        commit = next((run.record["base"]["revision"] for run in same), None)
-        found = self._world.first(lambda: builder.at(commit).build)
-        return _with_model(assembly, replace(builder, build=found))
+        found = self._world.first(lambda: fetch_model(assembly, commits).build)
+        return with_model(assembly, replace(builder, build=found))
 
     def _admit(
-        self, assembly: Assembly, parent: Run | None, resumes: bool
+        self, assembly: Assembly, parent: Run | None, resumes: bool, commits: Mapping[str, str]
     ) -> tuple[Stores, Path | None, dict[str, Any]]:
         """Get the stores and starting weights, and refuse anything that differs from before."""
         request, config, run = self._request, assembly.config, self.folder.run
@@ -177,10 +172,13 @@ class Experiment:
             if commit := known["base"]["revision"]:
                 self._display.say(f"{config.model.name} is at the commit {commit}")
         stores = gather_stores(assembly, parent, run if resumes else None)
-        init = fetch(config.model.init) if config.model.init else None
+        init = fetch_init(assembly, commits)
         data = {place: path.name for place, path in stores.paths.items()}
-        if init:
+        if init and (name := config.model.init):
             data["model.init"] = init_digest(init)
+            if commit := commit_of(name, init):
+                known["init_revision"] = commit
+                self._display.say(f"{name} is at the commit {commit}")
         if parent:
             require_same_data(parent, {k: v for k, v in data.items() if k == "model.init"})
             before, now = data_tables(parent.config), data_tables(config.settings())
@@ -245,8 +243,9 @@ class Experiment:
                             weights = prepared.base.left_out_of(weights, prepared.network)
                         self.folder.write_weights(weights, number)
 
-    def _blank_result(self, task: Task, hardware: Hardware) -> Result:
-        versions = {name: importlib.metadata.version(name) for name in ("hpcfl", "torch", "numpy")}
+    def _blank_result(self, parts: Parts, hardware: Hardware) -> Result:
+        task, packages = parts.task, ("hpcfl", "torch", "numpy", *parts.model.packages)
+        versions = {name: importlib.metadata.version(name) for name in packages}
         versions |= {"python": platform.python_version(), "mpi": self._world.library}
         return Result(
             metric=next(iter(task.better)),

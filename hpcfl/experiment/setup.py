@@ -72,10 +72,10 @@ def set_up(
     else:
         source = Store(stores["source"])
         facts = _describe_source(assembly, source)
-    network = build_network(assembly, facts["model"], init, hardware, display)
+    network = build_network(assembly, facts["model"], init, hardware, display, facts["classes"])
     if sum(p.nbytes for p in network.module.parameters()) >= LARGE_MODEL:
         unmap_large_blocks()
-    base, initial_weights = base_of(network, assembly.parts.model), snapshot(network)
+    base, initial_weights = base_of(network, assembly.parts.model, init), snapshot(network)
     if source:
         context, state = build_engine(assembly, network, source, hardware, world, clock)
         try_model(config, context, source)

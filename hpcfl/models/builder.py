@@ -32,6 +32,11 @@ class Builder:
     def hub(self) -> HubModel | None:
         return self.build if isinstance(self.build, HubModel) else None
 
+    @property
+    def packages(self) -> list[str]:
+        """The extras whose versions its results depend on."""
+        return [name for name, used in (("transformers", self.hub), ("peft", self.lora)) if used]
+
     def at(self, commit: str | None) -> "Builder":
         """With the files of a hub's model at hand, from this commit if there is one."""
         if self.hub is None:

@@ -11,11 +11,10 @@ from hpcfl.errors import InputError
 
 PREFIX = "hf:"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-SHARDS = "model-*.safetensors"
+SHARDS = ["model-*.safetensors", "model.safetensors-*.safetensors"]
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@([\w./-]+))?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
-_FETCH = "run `hpcfl data prepare` with the same options on a node with network"
 _PREPROCESSING = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
 
 
@@ -36,13 +35,19 @@ def folder_of(name: str, commit: str | None = None, weights: bool = True) -> Pat
     require_extra("model.name", "transformers", "huggingface_hub")
     if (hub_name := repository_of(name)) is None:
         if not (folder := Path(name.removeprefix(PREFIX))).is_dir():
-            raise InputError(f"model.name: there is no folder {folder}; check the path")
+            raise InputError(
+                f"model.name: there is no folder {name.removeprefix(PREFIX)}; check the path, or "
+                "name a model on the hub as hf:OWNER/NAME"
+            )
         return folder
     import huggingface_hub
 
     repository, revision = hub_name[0], commit or hub_name[1]
     wanted = f"{repository}@{revision}" if revision else repository
-    cached = _cached(repository, revision)
+    options = f"and model.name={PREFIX}{wanted} " if commit else ""
+    fetching = f"run `hpcfl data prepare` with the same options {options}on a node with network"
+    config = cached_file(repository, "config.json", revision)
+    cached = config.parent if config else None
     if cached and weights and not _has_weights(cached):
         cached = None
     if cached and any((cached / file).is_file() for file in _PREPROCESSING):
@@ -51,7 +56,7 @@ def folder_of(name: str, commit: str | None = None, weights: bool = True) -> Pat
         found = huggingface_hub.snapshot_download(
             repository,
             revision=cached.name if cached else revision,
-            allow_patterns=[*_SMALL_FILES, WEIGHTS, SHARDS] if weights else _SMALL_FILES,
+            allow_patterns=[*_SMALL_FILES, WEIGHTS, *SHARDS] if weights else _SMALL_FILES,
             ignore_patterns=["*/*"],
         )
     except Exception as error:
@@ -59,12 +64,12 @@ def folder_of(name: str, commit: str | None = None, weights: bool = True) -> Pat
             return cached
         raise InputError(
             f"model.name: {wanted} is no folder, is not in the Hugging Face cache and could not "
-            f"be downloaded ({type(error).__name__}); check the name, or {_FETCH}"
+            f"be downloaded ({type(error).__name__}); check the name, or {fetching}"
         ) from error
     if weights and not _has_weights(Path(found)):
         raise InputError(
-            f"model.name: no safetensors weights of {wanted} are at hand; {_FETCH}. If the hub has "
-            "none, load the model yourself, call save_pretrained, and name that folder"
+            f"model.name: no safetensors weights of {wanted} are at hand; {fetching}. If the hub "
+            "has none, load the model yourself, call save_pretrained, and name that folder"
         )
     return Path(found)
 
@@ -120,12 +125,12 @@ def digest_of(folder: Path) -> str:
     return Snapshot({file.name: file for file in model_files(folder)}).digest()
 
 
-def _cached(repository: str, revision: str | None) -> Path | None:
+def cached_file(repository: str, file: str, revision: str | None) -> Path | None:
     import huggingface_hub
 
     with contextlib.suppress(ValueError):  # A name that the hub forbids fails in the download too.
-        found = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-        return Path(found).parent if isinstance(found, str) else None
+        found = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+        return Path(found) if isinstance(found, str) else None
     return None
 
 

@@ -1,7 +1,7 @@
 """Make the transformers module that suits the data, from the files of `hf:NAME`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from hpcfl.data.dataset import some
 from hpcfl.data.inputs import Inputs
 from hpcfl.data.shape import SampleShape
 from hpcfl.errors import InputError, is_out_of_memory
 from hpcfl.models import hub
+
+_FETCHING_KERNELS = ("mra", "rwkv", "yoso")
+"""Types of model that do so on a GPU, whatever `use_kernels` says."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class HubModel:
             self._check_images(module, shape)
         elif shape.dense:
             self._check_causal(module)
+        elif module.config.is_encoder_decoder:
+            self._check_any_tokens(module)
         return module.train()
 
     def doubts(self, inputs: Inputs) -> list[str]:
@@ -77,6 +83,18 @@ class HubModel:
             return []
         return [f"{self.name} was pretrained with input.mean = {mean} and input.std = {std}"]
 
+    def doubts_about_classes(self, module: Any, classes: Sequence[Any]) -> list[str]:
+        """A warning if the classifier in the files knows these classes in another order."""
+        own = [str(label) for _, label in sorted((module.config.id2label or {}).items())]
+        theirs, ours = ([str(name).casefold() for name in names] for names in (own, classes))
+        if theirs == ours or sorted(theirs) != sorted(ours):
+            return []
+        return [
+            f"the classifier of {self.name} has its classes in another order ({some(own, 5)}) "
+            f"than the data ({some(classes, 5)}), so it starts out wrong; label the data with the "
+            "model's numbers, from id2label in its config.json"
+        ]
+
     def _load(self, shape: SampleShape, classes: int) -> tuple[Any, set[str]]:
         """The module, and the names of the weights that were drawn anew."""
         config = self._config()
@@ -90,9 +108,12 @@ class HubModel:
             self.folder,
             config=config,
             dtype=torch.float32,
-            # The files may name kernels on the hub, which are code.
+            trust_remote_code=False,
+            # Kernels on the hub are code. The files may name some, and on a GPU transformers
+            # would fetch others at each change between training and evaluation.
             attn_implementation=None,
             experts_implementation=None,
+            use_kernels=False,
             use_safetensors=True,
             local_files_only=True,
             ignore_mismatched_sizes=True,
@@ -131,6 +152,11 @@ class HubModel:
             raise InputError(
                 f"model.name: transformers has no model of the type {table['model_type']!r}, "
                 f"which {self.name} is; {remedy}. Or build it yourself, as file.py:build"
+            )
+        if table["model_type"] in _FETCHING_KERNELS:
+            raise InputError(
+                f"model.name: transformers fetches code from the hub for models like {self.name}, "
+                "and hpcfl runs none; choose another model, or build it as file.py:build"
             )
         if "quantization_config" in table or "transformers_weights" in table:
             raise InputError(
@@ -188,6 +214,21 @@ class HubModel:
                 f"model.name: {self.name} sees the tokens that it is to predict; choose a causal "
                 "language model, such as hf:distilbert/distilgpt2"
             )
+
+    @torch.no_grad()
+    def _check_any_tokens(self, module: Any) -> None:
+        """The classifiers of T5 and BART fail unless all texts have equally many end marks."""
+        end = module.config.get_text_config().eos_token_id
+        try:
+            module(torch.tensor([[3, 4, end if isinstance(end, int) else 5], [3, 4, 5]]))
+        except (ValueError, RuntimeError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"model.name: {self.name} is an encoder with a decoder, whose classifier does not "
+                "take every sequence of tokens; choose an encoder such as BERT or a decoder such "
+                "as GPT-2, or build a classifier on its encoder as file.py:build"
+            ) from error
 
     @torch.no_grad()
     def _check_images(self, module: Any, shape: SampleShape) -> None:

@@ -16,6 +16,7 @@ import torch
 from pydantic import Field
 from torch import nn
 
+from hpcfl.data.dataset import some
 from hpcfl.errors import InputError
 from hpcfl.models.network import Network
 from hpcfl.options import Count, Options, Positive, suggest
@@ -96,6 +97,12 @@ def merge_adapters(module: nn.Module) -> None:
         setattr(module.get_submodule(parent), attribute, layer.get_base_layer())
 
 
+def describe(module: nn.Module) -> str:
+    """For the log, since the default targets depend on the versions of peft and transformers."""
+    names = [name for name, layer in module.named_modules() if hasattr(layer, "lora_A")]
+    return f"LoRA adapts {len(names)} layer(s): {some(_ends(names))}"
+
+
 def adapter_config(module: Any) -> dict[str, Any]:
     """As peft saves it."""
     table = module.peft_config["default"].to_dict() | {"inference_mode": True}
@@ -113,7 +120,7 @@ def _targets(network: Network, asked: list[str] | None, from_hub: bool) -> list[
             "model.lora: the model calls no Linear layer or convolution but its head, so there is "
             "nothing to adapt; remove the option"
         )
-    ends = sorted({re.sub(r".*\.(?=\D)", "", name) for name in usable})
+    ends = _ends(usable)
     for target in asked or ():
         if not _matching([target], usable):
             exists = _matching([target], dict(module.named_modules()))
@@ -156,6 +163,10 @@ def _layers_saved_whole(module: nn.Module, trained: Iterable[str], from_hub: boo
         owners = {re.sub(r"^classifier\..*", "classifier", name) for name in owners}
     names = dict(module.named_modules(remove_duplicate=False))
     return sorted(name for name in owners if _matching([name], names) == [name])
+
+
+def _ends(names: Iterable[str]) -> list[str]:
+    return sorted({re.sub(r".*\.(?=\D)", "", name) for name in names})
 
 
 def _matching(targets: list[str], names: Iterable[str]) -> list[str]:

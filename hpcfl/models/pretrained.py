@@ -16,7 +16,7 @@ from hpcfl.models import hub
 from hpcfl.models.network import Network
 from hpcfl.models.weight_files import TORCH_SUFFIXES, read_any
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
@@ -24,11 +24,22 @@ def is_hub_name(init: str) -> bool:
     return bool(_HUB_NAME.fullmatch(init)) and not init.endswith((".safetensors", *TORCH_SUFFIXES))
 
 
-def fetch(init: str) -> Path:
-    """The file or folder that `model.init` names. The cache is asked before the network."""
+def commit_of(init: str, fetched: Path) -> str | None:
+    """None unless the weights are from the hub."""
+    return fetched.parent.name if is_hub_name(init) else None
+
+
+def fetch(init: str, commit: str | None = None) -> Path:
+    """The file or folder that `model.init` names. The cache is asked before the network.
+
+    `commit` takes the place of the revision in `OWNER/NAME@REVISION`.
+    """
     if not is_hub_name(init):
         if not Path(init).exists():
-            raise InputError(f"model.init: there is no file {init}; check the path")
+            raise InputError(
+                f"model.init: there is no file {init}; check the path, or name weights on the hub "
+                "as OWNER/NAME"
+            )
         return Path(init)
     try:
         import huggingface_hub
@@ -38,28 +49,33 @@ def fetch(init: str) -> Path:
         ) from None
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+    name, _, asked = init.partition("@")
+    revision = commit or asked or None
     for file in (hub.WEIGHTS, hub.INDEX):
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(init, file), str):
+        if cached := hub.cached_file(name, file, revision):
             with contextlib.suppress(InputError):  # A shard may be missing.
-                _files_of(Path(cached))
-                return Path(cached)
+                _files_of(cached)
+                return cached
     try:
         try:
-            return Path(huggingface_hub.hf_hub_download(init, hub.WEIGHTS))
+            return Path(huggingface_hub.hf_hub_download(name, hub.WEIGHTS, revision=revision))
         except EntryNotFoundError as error:
             if isinstance(error, LocalEntryNotFoundError):
                 raise
-            index = Path(huggingface_hub.hf_hub_download(init, hub.INDEX))
+            index = Path(huggingface_hub.hf_hub_download(name, hub.INDEX, revision=revision))
             huggingface_hub.snapshot_download(
-                init, revision=index.parent.name, allow_patterns=[hub.SHARDS]
+                name, revision=index.parent.name, allow_patterns=hub.SHARDS
             )
             return index
-    except Exception as error:
+    except EntryNotFoundError as error:
+        if isinstance(error, LocalEntryNotFoundError):
+            raise _not_at_hand(name, revision, error) from error
         raise InputError(
-            f"model.init: {init} is not in the Hugging Face cache and could not be downloaded "
-            f"({type(error).__name__}); check the name, or run `hf download {init}` on a node "
-            "with network"
+            f"model.init: {init} has no {hub.WEIGHTS} on the hub; fetch its weights with "
+            f"`hf download {name}`, and name their file"
         ) from error
+    except Exception as error:
+        raise _not_at_hand(name, revision, error) from error
 
 
 def digest_of(path: Path) -> str:
@@ -110,6 +126,14 @@ def initialise(network: Network, weights: Mapping[str, Tensor], path: Path) -> l
         )
     module.load_state_dict({**module.state_dict(), **given})
     return notes
+
+
+def _not_at_hand(name: str, revision: str | None, error: Exception) -> InputError:
+    command = f"hf download {name}" + (f" --revision {revision}" if revision else "")
+    return InputError(
+        f"model.init: {name} is not in the Hugging Face cache and could not be downloaded "
+        f"({type(error).__name__}); check the name, or run `{command}` on a node with network"
+    )
 
 
 def _files_of(path: Path) -> list[Path]:

@@ -22,7 +22,7 @@ from hpcfl.models.lora import LoraOptions, is_adapter, merge_adapters
 from hpcfl.models.network import Network
 from hpcfl.runs import weights
 from hpcfl.runs.code import kept_copies
-from hpcfl.runs.run import Run, is_run, open_run
+from hpcfl.runs.run import Run, has_model, is_run, open_run
 
 
 def module_of(run: Run, build: Callable[..., nn.Module] | None) -> nn.Module:
@@ -64,9 +64,19 @@ def start_network(
     return network, notes
 
 
+def keeps_hub_base(init: Path | None) -> bool:
+    """Whether adapters that start from these weights still fit the files of their `hf:` model."""
+    if init is None:
+        return True
+    run = _run_without_base(init)
+    if run is None or _file_of(run).name != weights.ADAPTERS:
+        return False
+    name = run.config["model"].get("init")
+    return name is None or (not pretrained.is_hub_name(name) and keeps_hub_base(Path(name)))
+
+
 def init_digest(init: Path) -> str:
     if run := _run_without_base(init):
-        run.weights()
         return value_digest([run.record["base"]["hash"], file_digest(_file_of(run))])
     return pretrained.digest_of(init)
 
@@ -96,14 +106,19 @@ def _file_of(run: Run) -> Path:
 def _run_without_base(init: Path) -> Run | None:
     """The run that `model.init` names by its folder or its weights, if those are not all."""
     folder = init.parent if init.name in (weights.TRAINED, weights.ADAPTERS) else init
-    return run if is_run(folder) and _lacks_base(run := open_run(folder)) else None
+    if not is_run(folder):
+        return None
+    if not has_model(Run(folder)):
+        raise InputError(f"model.init: {folder} has no model yet; finish that run first")
+    return run if _lacks_base(run := open_run(folder)) else None
 
 
 def _on_its_base(run: Run, builder: Builder) -> nn.Module:
     config, facts, saved = run.config, run.record["model"], run.weights()
     if builder.hub or "name" in run.record["base"]:
         require_same_base(run, builder.hub.origin()["hash"] if builder.hub else "")
-    init = pretrained.fetch(config["model"]["init"]) if "init" in config["model"] else None
+    name = config["model"].get("init")
+    init = pretrained.fetch(name, run.record.get("init_revision")) if name else None
     if init and init_digest(init) != run.record["data"]["model.init"]:
         raise InputError(
             f"model.init: {init} has changed since {run.path} was trained on it; put it back"

@@ -19,10 +19,14 @@ from hpcfl.config.schema import without
 from hpcfl.errors import HpcflError
 from hpcfl.experiment.compatibility import require_one_name, require_same_data
 from hpcfl.experiment.perform import rehearse
+from hpcfl.experiment.revisions import commits_of, fetch_model, with_model
+from hpcfl.models.hub_modules import HubModel
+from hpcfl.models.pretrained import commit_of, fetch
 from hpcfl.options import Role
 from hpcfl.runs import code
 from hpcfl.runs.handover import handover
 from hpcfl.runs.ledger import PRETRAININGS, RUNS, Entry, Ledger
+from hpcfl.runs.model import require_same_base
 from hpcfl.runs.result import OVER
 from hpcfl.runs.run import Run, has_begun
 from hpcfl.sweeps.grid import Point
@@ -81,6 +85,35 @@ def check(points: Sequence[Point], out: Path) -> list[SweepRun]:
     return list(runs.values())
 
 
+def pin(runs: Sequence[SweepRun], ledger: Ledger) -> list[SweepRun]:
+    """The runs, with each name on the hub at the commit that the sweep began with."""
+    if not any(run.assembly.parts.model.hub or run.assembly.config.model.init for run in runs):
+        return list(runs)
+    folders = {folder for entry in ledger.runs for folder in (entry.folder, entry.after) if folder}
+    earlier = [Run(ledger.folder / folder) for folder in sorted(folders)]
+    earlier = [run for run in earlier if has_begun(run)]
+    commits, found, pinned = commits_of(earlier), dict[str, HubModel](), []
+    for run in runs:
+        assembly, builder = run.assembly, run.assembly.parts.model
+        name, init = assembly.config.model.name, assembly.config.model.init
+        with _about(run.point):
+            if builder.hub and name not in found:
+                found[name] = hub = fetch_model(assembly, commits).hub or builder.hub
+                origin = hub.origin()
+                commits |= {name: origin["revision"]} if origin["revision"] else {}
+                for other in earlier:
+                    if other.config["model"]["name"] == name:
+                        require_same_base(other, origin["hash"])
+            if init and init not in commits and (commit := commit_of(init, fetch(init))):
+                commits[init] = commit
+        if builder.hub:
+            assembly = with_model(assembly, replace(builder, build=found[name]))
+        pinned.append(
+            replace(run, assembly=assembly, request=replace(run.request, commits=commits))
+        )
+    return pinned
+
+
 def prepare(runs: Sequence[SweepRun], ledger: Ledger, states: Mapping[str, str]) -> None:
     """Build each store once, and try each kind of run up to its first round."""
     pretrained = defaultdict(set)
@@ -113,7 +146,7 @@ def prepare(runs: Sequence[SweepRun], ledger: Ledger, states: Mapping[str, str])
                 if (other := Run(ledger.folder / folder)).record:
                     require_same_data(other, {"source": built[data]["source"].name}, built[data])
             if kind not in rehearsed:
-                rehearse(run.assembly, built[data])
+                rehearse(run.assembly, built[data], run.request.commits or {})
                 rehearsed.add(kind)
 
 

@@ -69,7 +69,9 @@ class Starter:
             )
         with StopSignals() as signals:
             with signals.urgent():
-                plan.prepare(self._runs, *self._enter())
+                ledger, states = self._enter()
+                self._runs = plan.pin(self._runs, ledger)
+                plan.prepare(self._runs, ledger, states)
             with self._claim() as token:
                 with signals.urgent():
                     ledger, states = self._enter()

@@ -11,6 +11,8 @@ import torch
 from pretrained import tiny
 
 import hpcfl
+from hpcfl.experiment.perform import perform
+from hpcfl.models import MODELS
 from hpcfl.models.hub import folder_of
 
 pytestmark = pytest.mark.slow
@@ -51,6 +53,8 @@ def test_peft_alone_loads_a_run_and_predicts_the_same(kind, use, whole, run, sav
     assert {name.rpartition(".")[0] for name in names} == whole
     assert all(v.any() for k, v in done.weights().items() if ".lora_B." in k)
     assert not (done.path / "model.safetensors").exists()
+    assert done.result["versions"]["transformers"] == transformers.__version__
+    assert done.result["versions"]["peft"] == peft.__version__
     (checkpoint,) = done.path.glob("checkpoints/*/global.safetensors")
     held = [k for k in safetensors.torch.load_file(checkpoint) if k.startswith("model/")]
     assert {name.rpartition("/")[2] for name in held} == done.weights().keys()
@@ -143,6 +147,95 @@ def test_a_run_keeps_its_revision_and_refuses_a_changed_base(run, cache):
     assert first.status == "finished"
 
 
+def test_a_commit_that_has_left_the_cache_is_named_for_fetching(run, cache):
+    files = cache("a" * 40, seed=0)
+    first = run("vit", "rounds=0", name="lab/net")
+    cache("b" * 40, seed=1)
+    shutil.rmtree(files)
+    with pytest.raises(hpcfl.InputError, match=f"data prepare.*model.name=hf:lab/net@{'a' * 40}"):
+        first.model()
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    """Adds a seed to a sweep, whose runs go in this process. Returns all of them."""
+
+    def work(queue, launcher, ranks, signals):
+        while queue.left:
+            perform(queue.left.pop().unpack(), signals)
+
+    def sweep(model, seed):
+        config = {"model": model, "rounds": 0, "partition": {"scheme": "given"}, "seed": seed}
+        config["engine"] = {"threads": 1, "device": "cpu"}
+        hpcfl.sweep(config, out=tmp_path / "sweep", source=IMAGES)
+        return [hpcfl.load(path) for path in sorted((tmp_path / "sweep/runs").iterdir())]
+
+    monkeypatch.setattr("hpcfl.sweeps.queue.Queue.work", work)
+    return sweep
+
+
+def test_a_sweep_keeps_its_revision_and_refuses_a_changed_base(sweep, cache):
+    model, files = {"name": "hf:lab/net", "lora": True}, cache("a" * 40, seed=0)
+    sweep(model, 0)
+    newer = cache("b" * 40, seed=1)
+    assert [run.record["base"]["revision"] for run in sweep(model, 1)] == ["a" * 40] * 2
+    shutil.copy(newer / "model.safetensors", files)
+    with pytest.raises(hpcfl.InputError, match="the base model differs"):
+        sweep(model, 2)
+
+
+def test_starting_weights_from_the_hub_keep_their_revision(sweep, cache, tmp_path):
+    def publish(commit):
+        state = MODELS["mlp"]((3, 8, 8), 3, [8]).state_dict()
+        file = cache(commit, seed=0) / "model.safetensors"
+        safetensors.torch.save_file(
+            {k: torch.randn_like(v) + ord(commit[0]) for k, v in state.items()}, file
+        )
+        return safetensors.torch.load_file(file)["features.1.weight"]
+
+    model, old = {"name": "mlp", "hidden": [8], "init": "lab/net", "lora": True}, publish("a" * 40)
+    sweep(model, 0)
+    new = publish("b" * 40)
+    first, second = sweep(model, 1)
+    resumed = hpcfl.run(first.config, "rounds=1", out=first.path)
+    named = hpcfl.run(first.config, f"model.init=lab/net@{'a' * 40}", out=tmp_path / "named")
+    fresh = hpcfl.run(second.config, out=tmp_path / "fresh")
+    for run, weight in ((resumed, old), (second, old), (named, old), (fresh, new)):
+        assert torch.equal(run.model().features[1].base_layer.weight, weight)
+
+
+def test_adapters_name_no_base_for_peft_if_starting_weights_have_changed_it(run, saved):
+    def named(*overrides, out):
+        done = run("vit", "model.lora.rank=2", "rounds=0", *overrides, out=out)
+        config = json.loads((done.path / "adapter_config.json").read_text())
+        return config["base_model_name_or_path"], f"model.init={done.path}"
+
+    _, plain = named(out="plain")
+    assert named(plain, out="after")[0] == str(saved("vit"))
+    name, changed = named(f"model.init={run('vit').path}", out="changed")
+    assert name is None and named(changed, out="after-changed")[0] is None
+
+
+@pytest.mark.parametrize("shard", ["model-00001-of-00001", "model.safetensors-00001-of-00001"])
+def test_shards_are_downloaded_and_code_is_not(shard, cache, saved, tmp_path, monkeypatch):
+    online, fetched = shutil.copytree(saved("vit"), tmp_path / "online"), tmp_path / "fetched"
+    (online / "model.safetensors").rename(online / f"{shard}.safetensors")
+    index = {"weight_map": {"weight": f"{shard}.safetensors"}}
+    (online / "model.safetensors.index.json").write_text(json.dumps(index))
+    wanted = {path.name for path in online.iterdir()}
+    for name in ("own.py", "pytorch_model.bin"):
+        (online / name).touch()
+
+    def download(_, revision, allow_patterns, ignore_patterns):
+        fetched.mkdir()
+        for path in (path for pattern in allow_patterns for path in online.glob(pattern)):
+            shutil.copy(path, fetched)
+        return fetched
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert {path.name for path in folder_of("hf:lab/net").iterdir()} == wanted
+
+
 def test_an_unknown_name_is_refused(run, cache):
     with pytest.raises(hpcfl.InputError, match=r"lab/nett is no folder.*hpcfl data prepare"):
         run("vit", name="lab/nett")
@@ -184,6 +277,7 @@ OWN_CODE = {"AutoConfig": "own.Config", "AutoModelForImageClassification": "own.
             "code from its repository, which hpcfl never",
         ),
         (edited(num_hidden_layers=2), r"do not fit its config\.json"),
+        (edited(model_type="rwkv"), "fetches code from the hub"),
         (edited(quantization_config={}), "is quantised"),
         (lambda folder: (folder / "config.json").write_text("{}"), r"give it as model\.init"),
         (pickled, r"has no model\.safetensors"),
@@ -201,7 +295,8 @@ def test_files_that_cannot_be_used_are_refused(spoil, message, run, saved, tmp_p
 def test_code_and_kernels_that_a_known_model_names_are_passed_over(run, saved, tmp_path):
     folder = shutil.copytree(saved("vit"), tmp_path / "model")
     edited(auto_map=OWN_CODE, attn_implementation="no_such_kernel")(folder)
-    assert run("vit", "rounds=0", name=folder).status == "finished"
+    module = run("vit", "rounds=0", name=folder).model()
+    assert not getattr(module, "use_kernels", False)  # On a GPU, train() would then fetch some.
     assert not (folder / "ran").exists()
 
 
@@ -214,6 +309,23 @@ def test_a_model_that_does_not_suit_the_task_or_the_data_is_refused(run, saved):
         run("vit", "input.size=6", "input.channels=1")
     with pytest.raises(hpcfl.InputError, match="nothing would train"):
         run("gpt2", "task=next-token", "model.lora.frozen=true")
+    with pytest.raises(hpcfl.InputError, match="is an encoder with a decoder"):
+        run("t5")
+
+
+@pytest.mark.parametrize(("order", "warns"), [("K0 K1 K2", False), ("K0 K2 K1", True)])
+def test_a_classifier_with_the_classes_in_another_order_is_pointed_out(
+    order, warns, run, saved, tmp_path
+):
+    import transformers
+
+    folder = shutil.copytree(saved("bert"), tmp_path / "model")
+    labels = dict(enumerate(order.split()))
+    module = transformers.BertForSequenceClassification.from_pretrained(folder, id2label=labels)
+    module.save_pretrained(folder)
+    done = run("bert", "rounds=0", name=folder)
+    assert torch.equal(done.weights()["classifier.weight"], module.classifier.weight)
+    assert any("in another order" in text for text in done.result["warnings"]) == warns
 
 
 def test_lora_lowers_the_perplexity_of_distilgpt2(tmp_path):

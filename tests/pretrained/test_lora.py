@@ -85,6 +85,53 @@ def test_each_method_for_lora_equals_the_plain_loop(algorithm, tmp_path):
     assert run.metrics[0]["bytes_up"] == 4 * 8 * sum(start[name].numel() for name in moved)
 
 
+@pytest.mark.parametrize(("algorithm", "stays"), [("ffa-lora", "A"), ("fedsa-lora", "B")])
+def test_the_methods_find_adapters_that_are_bare_parameters(algorithm, stays, tmp_path):
+    class Bare(nn.Module):
+        def __init__(self, shape, classes):
+            super().__init__()
+            self.lora_A = nn.Parameter(torch.randn(2, 6))
+            self.lora_B = nn.Parameter(torch.zeros(6, 2))
+            self.head = nn.Linear(6, classes)
+
+        def forward(self, x):
+            return self.head(x + x @ self.lora_A.T @ self.lora_B.T)
+
+    start = small.run(tmp_path / "start", "rounds=0", model=Bare).weights()
+    end = small.run(tmp_path / "run", model=Bare, algorithm=algorithm).weights()
+    assert [side for side in "AB" if torch.equal(*(w[f"lora_{side}"] for w in (start, end)))] == [
+        stays
+    ]
+
+
+def test_ffa_lora_keeps_the_random_factor_of_an_embeddings_adapter(tmp_path):
+    import peft
+
+    class Words(nn.Module):
+        def __init__(self, shape, classes):
+            super().__init__()
+            self.embed, self.mix = nn.Embedding(3, 4), nn.Linear(4, classes)
+            config = peft.LoraConfig(r=2, target_modules=["embed", "mix"])
+            peft.inject_adapter_in_model(config, self)
+
+        def forward(self, x):
+            return self.mix(self.embed(x).mean(1))
+
+    source = small.blobs()
+    source |= {name: abs(source[name]).astype(int) % 3 for name in ("x_train", "x_test")}
+    options = {"model": Words, "source": source, "input": {"tokens": True}}
+    start = small.run(tmp_path / "start", "rounds=0", **options).weights()
+    end = small.run(tmp_path / "run", "algorithm=ffa-lora", **options).weights()
+    moved = {name for name in start if not torch.equal(start[name], end[name])}
+    assert moved == {name for name in start if not start[name].any()} and len(moved) == 2
+
+
+def test_options_that_are_off_make_no_other_run(tmp_path):
+    plain = small.run(tmp_path / "plain", "rounds=0")
+    off = small.run(tmp_path / "off", "rounds=0", "model.lora=false", "model.save_frozen=true")
+    assert off.config == plain.config
+
+
 def test_frozen_adapters_leave_only_the_head_to_train(tmp_path):
     def head_only(shape, classes):
         module = problems.dense(shape, classes)
@@ -111,12 +158,13 @@ class Awkward(nn.Module):
         return self.out(self.encoder(self.stem.out(x[..., None])).mean(1))
 
 
-def test_peft_alone_loads_the_adapters_of_an_own_module(tmp_path):
+def test_peft_alone_loads_the_adapters_of_an_own_module(tmp_path, capfd):
     import peft
 
     run = small.run(tmp_path, LORA, "client.lr=0.3", model=Awkward)
     adapted = {name.partition(".lora_")[0] for name in run.weights() if ".lora_" in name}
     assert adapted == {"stem.out", "encoder.linear1", "encoder.linear2"}
+    assert "LoRA adapts 3 layer(s): linear1, linear2, out" in "".join(capfd.readouterr())
     data, theirs = small.blobs(), peft.PeftModel.from_pretrained(Awkward((6,), 3), run.path)
     # In training mode, torch's encoder calls its layers.
     output = theirs.train()(torch.tensor(data["x_test"]))

@@ -90,6 +90,9 @@ def test_shards_are_read_together_and_each_is_part_of_the_runs_identity(init):
 def test_a_runs_folder_stands_for_its_model():
     first = small.run(Path("first"), "seed=4", "rounds=0")
     assert small.same_bits(start("first"), first.weights())
+    Path("first/model.safetensors").unlink()
+    with pytest.raises(hpcfl.InputError, match="has no model yet; finish that run"):
+        start("first")
 
 
 @pytest.mark.parametrize("head", ["head", "decoder"])  # save_model keeps the first name in order.

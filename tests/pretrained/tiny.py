@@ -25,6 +25,9 @@ def save(kind, folder, seed=0):
         "gpt2": lambda: t.GPT2LMHeadModel(
             t.GPT2Config(**LAYERS, **text, bos_token_id=1, eos_token_id=1)
         ),
+        "t5": lambda: t.T5Model(
+            t.T5Config(**LAYERS, vocab_size=len(WORDS), d_kv=4, d_ff=8, decoder_start_token_id=2)
+        ),
         "vit": lambda: t.ViTModel(
             t.ViTConfig(**LAYERS, intermediate_size=8, image_size=8, patch_size=4)
         ),
