@@ -139,6 +139,10 @@ def reader(home, tmp_path, monkeypatch):
         lines = (f"{k},?,{f'{k % 3},' * 11}{k % 5}\n" for k in range(30))
         files[f"heart-disease/processed.{name}.data"] = "".join(lines)
     files |= {f"lesions/images/{k}.png": picture(noise(8, 8, seed=k)) for k in range(30)}
+    files["tagged.csv"] = "age,tags\n" + "".join(f"{k},a;{'bc'[k % 2]}\n" for k in range(30))
+    for k in range(10):
+        files[f"scans/images/{k}.png"] = picture(image := noise(8, 8, seed=k))
+        files[f"scans/masks/{k}.png"] = picture(image // 128)
     labels = (f"{k}.png,{'ab'[k % 2]}\n" for k in range(30))
     write(Path(), files | {"lesions/table.csv": "".join(["file,diagnosis\n", *labels])})
 
