@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hpcfl.data.dataset import some
 from hpcfl.data.digests import Snapshot
 from hpcfl.errors import InputError
 from hpcfl.files import file_digest
@@ -85,7 +86,14 @@ def digest_of(path: Path) -> str:
 
 def read_all(path: Path) -> dict[str, Tensor]:
     """Of a file, of the shards in an index, or of a folder that has either."""
-    return {name: tensor for file in _files_of(path) for name, tensor in read_any(file).items()}
+    weights = {name: tensor for file in _files_of(path) for name, tensor in read_any(file).items()}
+    for name, tensor in weights.items():
+        if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+            raise InputError(
+                f"model.init: {name} in {path} is sparse, quantised or without values; "
+                "save the weights as plain tensors"
+            )
+    return weights
 
 
 def initialise(network: Network, weights: Mapping[str, Tensor], path: Path) -> list[str]:
@@ -125,7 +133,19 @@ def initialise(network: Network, weights: Mapping[str, Tensor], path: Path) -> l
             "Match model.name, its options and input.channels to the file"
         )
     module.load_state_dict({**module.state_dict(), **given})
-    return notes
+    return [*notes, *_doubts(dict(module.named_parameters()), given)]
+
+
+def _doubts(parameters: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> Iterator[str]:
+    """Of values that load, but are unlikely to be the weights that were meant."""
+    real = [name for name, p in parameters.items() if name in given and p.is_floating_point()]
+    if whole := [name for name in real if not given[name].is_floating_point()]:
+        yield (
+            f"warning: model.init has whole numbers for {some(whole, 3)}, which are used as they "
+            "are; if the file is quantised, give the weights that it was made from"
+        )
+    if broken := [name for name in real if parameters[name].isnan().any()]:
+        yield f"warning: model.init has NaN in {some(broken, 3)}; give an earlier checkpoint"
 
 
 def _not_at_hand(name: str, revision: str | None, error: Exception) -> InputError:

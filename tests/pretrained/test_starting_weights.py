@@ -1,5 +1,6 @@
 """The forms that model.init takes."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -61,6 +62,8 @@ class Marking:
         (nn.Linear(6, 3), r"torch\.save\(module\.state_dict\(\), path\)"),
         ({"student": STATE, "teacher": STATE}, r"several sets of weights \(student, teacher\)"),
         (torch.zeros(3), "holds no weights by name"),
+        ({k: v.to("meta") for k, v in STATE.items()}, "or without values"),
+        ({k: v.to_sparse() for k, v in STATE.items()}, "is sparse"),
         (prefixed("student.") | prefixed("teacher."), "does not fit the model"),
     ],
 )
@@ -69,6 +72,20 @@ def test_a_file_that_holds_something_else_is_refused(content, message):
     with pytest.raises(hpcfl.InputError, match=message):
         start("start.pt")
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("bias", "warning"),
+    [
+        (torch.ones(3, dtype=torch.int8), "whole numbers for"),
+        (torch.full((3,), torch.nan), "NaN in"),
+    ],
+)
+def test_unlikely_values_are_pointed_out(bias, warning, capfd):
+    torch.save(STATE | {"head.bias": bias}, "start.pt")
+    with contextlib.suppress(hpcfl.DivergedError):
+        start("start.pt")
+    assert f"warning: model.init has {warning} head.bias" in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize("init", ["shards", "shards/model.safetensors.index.json"])
