@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hpcfl.native.elementwise import dropout
+from hpcfl.native.library import DTYPES
 from hpcfl.stacking.call import Call
 from hpcfl.stacking.kernels.convolution import Convolution, convolve
-from hpcfl.stacking.kernels.products import affine
+from hpcfl.stacking.kernels.products import NativeMatrices, affine, multiply
 from hpcfl.stacking.layers import BatchNorm, merge, split
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.vmap import recurrent
@@ -22,6 +23,7 @@ from hpcfl.stacking.vmap.unmapped import Unmap
 
 READS = (Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__index__, Tensor.__float__)
 """They turn a tensor into a Python number, on which forward may branch."""
+_LARGE_MATRIX = 1 << 16
 _through_modes: Any = torch.overrides.handle_torch_function
 """It shows a function of ours to the active modes as if it were one of torch's."""
 
@@ -74,6 +76,8 @@ class Rules(TorchFunctionMode):
         return input.reshape(*shape)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._is_for_the_native_product(input, weight, bias):
+            return self._by_a_shared_matrix(input, weight, bias)
         if _is_frozen(weight) or weight.ndim != 2:
             return F.linear(input, weight, bias)
 
@@ -82,6 +86,13 @@ class Rules(TorchFunctionMode):
             return affine(rows, w, b, self._native).view(*x.shape[:-1], w.shape[1])
 
         return self._product(product, input, weight, bias)
+
+    def addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor:
+        """GPT-2 has this in the place of Linear layers."""
+        is_linear = not scales and mat1.ndim == 2 and input.shape == mat2.shape[1:]
+        if is_linear and self._is_for_the_native_product(mat1, mat2, input):
+            return self._by_a_shared_matrix(mat1, mat2.mT, input)
+        return torch.addmm(input, mat1, mat2, **scales)
 
     def conv2d(
         self,
@@ -202,6 +213,21 @@ class Rules(TorchFunctionMode):
     def recurrent(self, module: nn.RNNBase, input: Any, hx: Any, weights: list[Tensor]) -> Any:
         return recurrent.forward(self._unmap, module, input, hx, weights, self._native)
 
+    def _is_for_the_native_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        """On AMD's processors torch's library leaves AVX-512 unused, and takes twice as long."""
+        frozen = _is_frozen(weight) and (bias is None or _is_frozen(bias))
+        large = weight.ndim == 2 and weight.numel() >= _LARGE_MATRIX
+        return self._native and frozen and large and x.dtype == weight.dtype and x.dtype in DTYPES
+
+    def _by_a_shared_matrix(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        operands = weight[None], None if bias is None else bias[None]
+
+        def product(x: Tensor) -> Tensor:
+            rows = x.reshape(1, -1, x.shape[-1])
+            return multiply(NativeMatrices(), rows, *operands).view(*x.shape[:-1], len(weight))
+
+        return self._unmap(lambda x: product(self._unmap.each(x)), input)
+
     def _product(self, product: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:
         low = self._call.low_precision
 
@@ -239,6 +265,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.view: Rules.view,
     Tensor.view_as: lambda _, tensor, other: tensor.reshape_as(other),
     F.linear: Rules.linear,
+    torch.addmm: Rules.addmm,
     F.conv1d: Rules.conv1d,
     F.conv2d: Rules.conv2d,
     F.embedding: Rules.embedding,

@@ -25,7 +25,7 @@ from hpcfl.stacking.vmap.unmapped import Unmap
 Tensors = dict[str, Tensor]
 Watcher = Callable[[Tensors], AbstractContextManager[Any]]
 """From a client's samples to a context in which the module runs."""
-_CALL = 10_000
+_CALL = 30_000
 """An operation's time in Python, in values written. A change alters the low bits of saved runs."""
 _COPIES = 4
 """Each sample gets its own weights if they are fewer than this many of its positions write."""
