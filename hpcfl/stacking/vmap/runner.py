@@ -99,6 +99,9 @@ class VmapRunner:
         lengths = call.arrays[LENGTH].numpy()
         if self._by_sample:
             rows = np.flatnonzero(np.ones_like(lengths) if call.mask is None else call.mask)
+            if self._network.inputs.dense or call.features is not None:
+                # The result must be as wide as the batch, whose longest text may be a padding one.
+                rows = np.union1d(rows, lengths.argmax())
             groups = [rows[group] for group in by_length(lengths.ravel()[rows], self._overhead)]
         elif len(groups := by_length(lengths.max(1), self._overhead / x.shape[1])) == 1:
             return self._attempt(x, call)
