@@ -175,6 +175,7 @@ lstm = _built_in("lstm", width=4, layers=2)
 transformer = _built_in("transformer", width=4, layers=1, heads=2)
 cnn1d = _built_in("cnn1d", widths=[4, 3], kernel=3, embedding=3)
 unet = _built_in("unet", widths=[2, 4], norm="batch")
+group_unet = _built_in("unet", widths=[2, 4])
 
 SIZES = (3, 9, 1, 6)
 DATA = {
@@ -191,6 +192,7 @@ FAMILIES = [
     *((name, "series") for name in ("series_rnn", "indexing", "conv1d", "lstm")),
     *((name, "images") for name in ("conv3d", "upsampling")),
     ("unet", "masks"),
+    ("group_unet", "masks"),
 ]
 
 

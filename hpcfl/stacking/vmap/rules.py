@@ -130,6 +130,11 @@ class Rules(TorchFunctionMode):
         geometry = (1, _pair(stride)[0]), (0, _pair(padding)[0]), (1, _pair(dilation)[0])
         return self.conv2d(input[:, :, None], weight[:, :, None], bias, *geometry, groups)[:, :, 0]
 
+    def group_norm(self, input: Tensor, *settings: Any, **named: Any) -> Tensor:
+        """Of channels-last images, torch asks for a layout that vmap cannot tell."""
+        rows = input.flatten(2) if input.ndim > 3 else input
+        return F.group_norm(rows, *settings, **named).reshape(input.shape)
+
     def embedding(
         self,
         input: Tensor,
@@ -268,6 +273,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.addmm: Rules.addmm,
     F.conv1d: Rules.conv1d,
     F.conv2d: Rules.conv2d,
+    F.group_norm: Rules.group_norm,
     F.embedding: Rules.embedding,
     F.scaled_dot_product_attention: Rules.attention,
     F.interpolate: Rules.interpolate,
