@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import small
 import torch.nn.functional as F
+from engine import families
 from engine.families import Net, mean_of
 from engine.family_runs import agree, product
 from methods import problems
@@ -11,7 +12,7 @@ from torch import nn
 
 import hpcfl
 from hpcfl.native import library
-from hpcfl.stacking.vmap import groups, runner
+from hpcfl.stacking.vmap import groups, rules, runner
 
 needs_kernels = pytest.mark.skipif(bool(library.obstacle()), reason=str(library.obstacle()))
 
@@ -240,3 +241,27 @@ def test_a_config_from_before_vmap_repeats_with_the_plain_module(tmp_path, capsy
     (first.path / "config.toml").write_text("\n".join(older))
     hpcfl.run(first.path / "config.toml", out=tmp_path / "again")
     assert "one at a time, because engine.runner is traced, and" in capsys.readouterr().out
+
+
+def frozen_gpt2(shape, classes):
+    model = families.gpt2(shape, classes)
+    model.transformer.h[0].requires_grad_(False)
+    return model
+
+
+@needs_kernels
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "kind"), [("bert", "texts"), (frozen_gpt2, "tokens")])
+def test_frozen_matrices_on_the_native_kernels_end_where_the_plain_loop_does(
+    model, kind, tmp_path, monkeypatch
+):
+    shapes, multiply = set(), rules.multiply
+
+    def noting(product, x, weight, bias):
+        shapes.add(tuple(weight.shape))
+        return multiply(product, x, weight, bias)
+
+    monkeypatch.setattr(rules, "_LARGE_MATRIX", 1)
+    monkeypatch.setattr(rules, "multiply", noting)
+    run = agree(tmp_path, model, kind, algorithm={"name": "fedgtst", "xi": 0.01})
+    assert run.config["engine"]["runner"] == "vmap" and (1, 4, 4) in shapes
