@@ -147,7 +147,7 @@ def compare(name: str, options: argparse.Namespace, out: Path) -> None:
         seconds["loop"].append(np.diff(marks).mean())
     engine = run.config["engine"]
     # On torch's kernels, as on a GPU. The difference of two runs leaves their start and end out.
-    settings = {"kernels": "torch", "stack_size": workload.cohort, "runner": options.runner}
+    settings = {"kernels": "torch", "stack_size": workload.cohort, "runner": engine["runner"]}
     one, two = (
         operations(lambda n=n: with_hpcfl(workload, data, out, n, **settings)) for n in (1, 2)
     )

@@ -12,6 +12,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import families
 import numpy as np
 import torch
 from workloads import DEFAULT, WORKLOADS, write_data
@@ -26,6 +27,13 @@ CASES = {
     "SCAFFOLD, logit, MLP": "algorithm=scaffold loss.adjustment=logit client.momentum=0.5",
     "FedIIR, median, crops": "model=lenet algorithm=fediir server.aggregator=median input.crop=2",
 }
+FAMILIES = {
+    "cnn1d": "algorithm=fedgtst",
+    "transformer": "algorithm=fedgtst source.text=x",
+    "lstm": "source.text=x",
+    "unet": "task=segmentation",
+}
+"""The models that vmap stacks. Each has its workload's data."""
 COMMON = "rounds=3 partition.scheme=given client.batch_size=4 client.lr=0.01 evaluate.every=0"
 
 
@@ -41,11 +49,16 @@ def distance(first: hpcfl.Run, second: hpcfl.Run) -> float:
 
 
 def check(folder: Path, device: str) -> bool:
-    data, passed = folder / "small.npz", True
-    write_data(replace(WORKLOADS["skewed"], clients=6, samples=30), data)
+    images, passed = folder / "small.npz", True
+    write_data(replace(WORKLOADS["skewed"], clients=6, samples=30), images)
+    cases = {name: (images, case) for name, case in CASES.items()}
+    for name, case in FAMILIES.items():
+        small = replace(families.WORKLOADS[name], clients=6, samples=10)
+        np.savez(folder / f"{name}.npz", **families.make_data(small))
+        cases[name] = folder / f"{name}.npz", f"model={name} engine.runner=vmap {case}"
     print("| Case | float64, from the CPU | Again | 2 ranks | CUDA graphs | bfloat16 |")
     print("|---|---|---|---|---|---|")
-    for name, case in CASES.items():
+    for name, (data, case) in cases.items():
         base = f"{COMMON} {case} engine.stack_size=3 engine.threads=1 engine.device={device}"
         double, single = run(data, f"{base} engine.precision=float64"), run(data, base)
         # Each distance between weights, and the most that it may be.
@@ -86,6 +99,20 @@ def time_workloads(folder: Path, device: str, names: list[str]) -> None:
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
+def time_families(folder: Path, device: str) -> None:
+    print(f"\n| Seconds a round on {device} | vmap | loop |\n|---|---|---|")
+    for name in FAMILIES:
+        load = families.WORKLOADS[name]
+        runs = [
+            families.with_hpcfl(
+                load, families.make_data(load), folder, 3, device=device, runner=way
+            )
+            for way in ("vmap", "loop")
+        ]
+        cells = [f"{np.median([row['seconds'] for row in r.metrics[1:]]):.3f}" for r in runs]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -97,6 +124,7 @@ def main() -> None:
         os.environ["HPCFL_HOME"] = scratch
         passed = check(Path(scratch), options.device)
         time_workloads(Path(scratch), options.device, options.workloads)
+        time_families(Path(scratch), options.device)
     sys.exit(0 if passed else 1)
 
 
