@@ -96,11 +96,13 @@ class Feed:
         for step, counts in enumerate(window.counts):
             with self._clock.section("data"):
                 clients, width = int(np.count_nonzero(counts)), int(counts.max())
-                rows = window.rows[step, :clients, :width].reshape(-1)
+                rows = window.rows[step, :clients, :width]
+                if self._inputs.ragged:  # So padding changes neither the longest nor the shortest.
+                    rows = np.where(np.arange(width) < counts[:clients, None], rows, rows[:, :1])
                 draws = window.draws
                 if draws is not None:
                     draws = draws[step, :clients, :width].reshape(-1, 3)
-                arrays = self.samples(rows, draws)
+                arrays = self.samples(rows.reshape(-1), draws)
                 arrays = {name: a.unflatten(0, (clients, width)) for name, a in arrays.items()}
                 real, mask = all_counts[step, :clients], None
                 if counts[:clients].min() < width:

@@ -193,7 +193,7 @@ ALONE = {
     "depends on the size of the batch": "because its stacked form gives other results",
     "view does not keep": "because forward mixes the samples of a batch",
     "cannot be traced": "because forward branches on a tensor's value",
-    "flip is not on the list": "because its stacked form gives other results",
+    "flip is not on the list": "because forward mixes the samples of a batch, in flip",
     "add overwrites": "because forward overwrites a tensor, and then reads a reshaped form",
     "changes conv.weight": "because forward changes conv.weight",
     "conv.weight outside its layer": "because forward changes conv.weight",

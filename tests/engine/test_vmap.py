@@ -1,11 +1,14 @@
 """What vmap must not stack, and the cases in which it splits a stack."""
 
+import warnings
+
 import numpy as np
 import pytest
 import small
+import torch
 import torch.nn.functional as F
 from engine import families
-from engine.families import Net, mean_of
+from engine.families import Net, mean_of, real
 from engine.family_runs import agree, product
 from methods import problems
 from torch import nn
@@ -44,6 +47,18 @@ def keeping(m, h, lengths):
     return mean_of(h, lengths)
 
 
+def with_a_capacity(m, h, lengths):
+    """As an expert takes only so many tokens. No trial has enough of them to fill it."""
+    taken = (h[..., 0] > 0).flatten().cumsum(0).view(h.shape[:2])
+    return mean_of(h * (taken < 1000)[..., None], lengths)
+
+
+def from_a_neighbour(m, h, lengths):
+    mean = mean_of(h, lengths)
+    return mean.where(mean != -999, mean.roll(shifts=1, dims=0))
+
+
+MIXES = "forward mixes the samples of a batch"
 PADDING = "forward gives other results for a text when more padding follows"
 UNSAFE = {
     "a mean over all positions": (on_tokens(lambda m, h, n: h.mean(1)), PADDING),
@@ -58,18 +73,20 @@ UNSAFE = {
     ),
     "attention that takes the samples for positions": (
         on_tokens(lambda m, h, n: mean_of(m.see(h, h, h)[0], n), see=attention()),
-        "forward mixes the samples of a batch|its stacked form gives other results",
+        f"{MIXES}|its stacked form gives other results",
     ),
     "a GRU that takes the samples for positions": (
         on_tokens(
             lambda m, h, n: mean_of(m.rnn(h.flip(0))[0].flip(0), n), rnn=lambda: nn.GRU(4, 4)
         ),
-        "forward mixes the samples of a batch|its stacked form gives other results",
+        f"{MIXES}|its stacked form gives other results",
     ),
     "BatchNorm over the padding": (
         on_tokens(lambda m, h, n: mean_of(m.norm(h.mT).mT, n), norm=lambda: nn.BatchNorm1d(4)),
         "its stacked form gives other results",
     ),
+    "a count over all tokens": (on_tokens(with_a_capacity), f"{MIXES}, in cumsum"),
+    "a rare value from the next sample": (on_tokens(from_a_neighbour), f"{MIXES}, in roll"),
     "a counter": (on_tokens(remembering), "forward keeps something from one call to the next"),
     "a kept tensor": (on_tokens(keeping), "forward keeps"),
 }
@@ -265,3 +282,118 @@ def test_frozen_matrices_on_the_native_kernels_end_where_the_plain_loop_does(
     monkeypatch.setattr(rules, "multiply", noting)
     run = agree(tmp_path, model, kind, algorithm={"name": "fedgtst", "xi": 0.01})
     assert run.config["engine"]["runner"] == "vmap" and (1, 4, 4) in shapes
+
+
+def by_cells(m, h, lengths):
+    state, states = None, []
+    for token in h.unbind(1):
+        state = m.cell(token, state)
+        states.append(state[0])
+    return mean_of(torch.stack(states, 1), lengths)
+
+
+def by_an_encoder(m, h, lengths):
+    return mean_of(m.encode(h, src_key_padding_mask=~real(h, lengths)), lengths)
+
+
+def by_assignment(m, h, lengths):
+    h = h.tanh() * 1
+    h[~real(h, lengths)] = -5.0
+    return h.amax(1)
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, 0.0, batch_first=True), 1)
+
+
+IDIOMS = {
+    "LSTMCell": on_tokens(by_cells, cell=lambda: nn.LSTMCell(4, 4)),
+    "torch's encoder as it comes": on_tokens(by_an_encoder, encode=encoder),
+    "assignment by a mask": on_tokens(by_assignment),
+    "a sum along the positions": on_tokens(lambda m, h, n: mean_of(h.cumsum(1), n)),
+    "a mean up to the longest text": on_tokens(lambda m, h, n: h[:, : int(n.max())].tanh().mean(1)),
+    "a division by the longest": on_tokens(lambda m, h, n: mean_of(h, n) / n.max()),
+    "a division by the shortest": on_tokens(lambda m, h, n: mean_of(h, n) / n.min()),
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_a_usual_idiom_is_stacked_and_equals_the_plain_loop(name, splits, tmp_path, capsys):
+    run = agree(tmp_path, IDIOMS[name], "texts", "engine.kernels=torch")
+    assert run.config["engine"]["runner"] == "vmap", capsys.readouterr().out
+    assert (False, "_alone") not in splits
+
+
+def features_in_training(out, body):
+    """The run, and for each batch of a client the first feature of its real samples."""
+    seen = []
+
+    class Watching(hpcfl.Algorithm):
+        def loss(self, stack, batch):
+            rows = zip(stack.features(batch)[..., 0].tolist(), batch.counts.tolist(), strict=True)
+            seen.extend(row[: int(count)] for row, count in rows)
+            return stack.criterion(batch)
+
+    return product(out, on_tokens(body), "texts", algorithm=Watching()), seen
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.rand(()),
+        lambda: torch.empty(1).uniform_(),
+        lambda: F.dropout(torch.arange(30.0), 0.5).sum(),
+    ],
+)
+def test_one_draw_for_a_batch_stays_one_draw(draw, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "_COPIES", 1000)
+    run, seen = features_in_training(tmp_path, lambda m, h, n: 0 * mean_of(h, n) + draw())
+    assert run.config["engine"]["runner"] == "vmap"
+    assert all(len(set(row)) == 1 for row in seen) and len({row[0] for row in seen}) > 4
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_random_partner_in_the_batch_is_not_stacked(descending, tmp_path):
+    def body(m, h, lengths):
+        return mean_of(h, lengths)[torch.rand(len(h)).argsort(descending=descending)]
+
+    assert features_in_training(tmp_path, body)[0].config["engine"]["runner"] == "loop"
+
+
+def test_a_warning_that_python_shows_once_does_not_come_at_every_step(tmp_path):
+    def body(m, h, lengths):
+        warnings.warn("old-fashioned", stacklevel=1)
+        return mean_of(h, lengths)
+
+    def shown(rounds):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")
+            product(tmp_path / str(rounds), on_tokens(body), "texts", f"rounds={rounds}")
+        return sum("old-fashioned" in str(warning.message) for warning in caught)
+
+    assert 0 < shown(6) <= shown(1) + 5  # A round has four steps.
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.ConvTranspose1d(2, 2, 1),
+        lambda: nn.Conv1d(2, 2, 3, padding="same"),
+        lambda: nn.Conv1d(2, 2, 1).requires_grad_(False),
+    ],
+)
+def test_every_convolution_is_in_bfloat16_if_the_run_is(layer, tmp_path):
+    types = set()
+
+    def body(m, x, _):
+        h = m.conv(x)
+        if torch.is_autocast_enabled("cpu"):
+            types.add(h.dtype)
+        return h.flatten(1)
+
+    def build(shape, classes):
+        return Net(body, 14, classes, conv=layer())
+
+    run = product(tmp_path, build, "series", "engine.precision=bfloat16")
+    assert run.config["engine"]["runner"] == "vmap" and types == {torch.bfloat16}

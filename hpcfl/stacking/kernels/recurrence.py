@@ -33,7 +33,7 @@ def sweep(
         return outputs, (outputs[:, -1], *cell)
     hidden = []
     for position, x in enumerate(inputs.unbind(1)):
-        new = _step(mode, x, affine(state[0], weight, bias), state)
+        new = step(mode, x, affine(state[0], weight, bias), state)
         if projection is not None:
             new = affine(new[0], projection, None), new[1]
         if counted is not None:
@@ -44,7 +44,7 @@ def sweep(
     return torch.stack(hidden, 1), state
 
 
-def _step(mode: str, x: Tensor, product: Tensor, state: State) -> State:
+def step(mode: str, x: Tensor, product: Tensor, state: State) -> State:
     if mode == "GRU":
         edge = 2 * state[0].shape[-1]
         reset, keep = (x[..., :edge] + product[..., :edge]).sigmoid().chunk(2, -1)

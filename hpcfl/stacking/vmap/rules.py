@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from hpcfl.native.elementwise import dropout
 from hpcfl.native.library import DTYPES
 from hpcfl.stacking.call import Call
 from hpcfl.stacking.kernels.convolution import Convolution, convolve
 from hpcfl.stacking.kernels.products import NativeMatrices, affine, multiply
+from hpcfl.stacking.kernels.recurrence import State, step
 from hpcfl.stacking.layers import BatchNorm, merge, split
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.vmap import recurrent
@@ -23,6 +25,7 @@ from hpcfl.stacking.vmap.unmapped import Unmap
 
 READS = (Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__index__, Tensor.__float__)
 """They turn a tensor into a Python number, on which forward may branch."""
+_IN_LOW_PRECISION = (F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, F.prelu)
 _LARGE_MATRIX = 1 << 16
 _through_modes: Any = torch.overrides.handle_torch_function
 """It shows a function of ours to the active modes as if it were one of torch's."""
@@ -67,7 +70,21 @@ class Rules(TorchFunctionMode):
             return rule(self, *args, **kwargs or {})
         if function in READS:
             return function(self._agreed(args[0]))
+        if function in _IN_LOW_PRECISION:
+            return self._autocast(function, *args, **kwargs or {})
         return function(*args, **kwargs or {})
+
+    def empty(self, *size: Any, **named: Any) -> Tensor:
+        """Each client gets its own, since it will be written to."""
+        return self._unmap(lambda: self._unmap.each(torch.empty(*size, **named)[None]).clone())
+
+    def assign(self, target: Tensor, index: Any, value: Any) -> None:
+        """vmap can fill by a mask, but not index by one."""
+        is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+        if is_mask and isinstance(value, int | float) and index.shape == target.shape[: index.ndim]:
+            target.masked_fill_(index[(..., *[None] * (target.ndim - index.ndim))], value)
+        else:
+            target[index] = value
 
     def view(self, input: Tensor, *shape: Any, **named: Any) -> Tensor:
         """A stack may lie otherwise in memory. The survey refuses a module that could tell."""
@@ -79,7 +96,7 @@ class Rules(TorchFunctionMode):
         if self._is_for_the_native_product(input, weight, bias):
             return self._by_a_shared_matrix(input, weight, bias)
         if _is_frozen(weight) or weight.ndim != 2:
-            return F.linear(input, weight, bias)
+            return self._autocast(F.linear, input, weight, bias)
 
         def product(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
             rows = x.reshape(len(x), -1, x.shape[-1])
@@ -106,7 +123,7 @@ class Rules(TorchFunctionMode):
     ) -> Tensor:
         """vmap's own rule has a second derivative that loops over the clients."""
         if _is_frozen(weight) or isinstance(padding, str) or input.ndim != 4:
-            return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+            return self._autocast(F.conv2d, input, weight, bias, stride, padding, dilation, groups)
 
         def product(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
             geometry = Convolution(_pair(stride), _pair(padding), _pair(dilation), groups * len(x))
@@ -126,7 +143,7 @@ class Rules(TorchFunctionMode):
         groups: int = 1,
     ) -> Tensor:
         if _is_frozen(weight) or isinstance(padding, str) or input.ndim != 3:
-            return F.conv1d(input, weight, bias, stride, padding, dilation, groups)
+            return self._autocast(F.conv1d, input, weight, bias, stride, padding, dilation, groups)
         geometry = (1, _pair(stride)[0]), (0, _pair(padding)[0]), (1, _pair(dilation)[0])
         return self.conv2d(input[:, :, None], weight[:, :, None], bias, *geometry, groups)[:, :, 0]
 
@@ -192,7 +209,7 @@ class Rules(TorchFunctionMode):
         """With the native dropout. It looks for rows with nothing to see in the mask alone."""
         if not self._native or further.get("enable_gqa") or (is_causal and attn_mask is not None):
             given = query, key, value, attn_mask, dropout_p, is_causal
-            return F.scaled_dot_product_attention(*given, **further)
+            return self._autocast(F.scaled_dot_product_attention, *given, **further)
         scale = further.get("scale")
         scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
         if is_causal:
@@ -215,8 +232,23 @@ class Rules(TorchFunctionMode):
         call.low_precision = self._call.low_precision
         return self._unmap(lambda x: layer(call, self._unmap.each(x)), x)
 
+    def lstm_cell(self, x: Tensor, state: Any, *weights: Any) -> State:
+        from_input, from_state, *biases = weights
+        first, second = biases or (None, None)
+        products = self.linear(x, from_input, first), self.linear(state[0], from_state, second)
+        return step("LSTM", *products, tuple(state))
+
     def recurrent(self, module: nn.RNNBase, input: Any, hx: Any, weights: list[Tensor]) -> Any:
         return recurrent.forward(self._unmap, module, input, hx, weights, self._native)
+
+    def _autocast(self, function: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """vmap takes some operations apart before autocast sees them."""
+        low = self._call.low_precision
+        if low and torch.is_autocast_enabled(self._unmap.device.type):
+            args, kwargs = tree_map_only(
+                Tensor, lambda t: t.to(low) if t.is_floating_point() else t, (args, kwargs)
+            )
+        return function(*args, **kwargs)
 
     def _is_for_the_native_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         """On AMD's processors torch's library leaves AVX-512 unused, and takes twice as long."""
@@ -269,6 +301,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: lambda _, tensor: tensor.detach(),  # type: ignore[attr-defined]
     Tensor.view: Rules.view,
     Tensor.view_as: lambda _, tensor, other: tensor.reshape_as(other),
+    Tensor.__setitem__: Rules.assign,
+    torch.empty: Rules.empty,
+    torch.lstm_cell: Rules.lstm_cell,
     F.linear: Rules.linear,
     torch.addmm: Rules.addmm,
     F.conv1d: Rules.conv1d,

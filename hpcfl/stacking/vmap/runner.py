@@ -1,7 +1,6 @@
 """Run a module for a whole stack: its own Python runs once, on tensors that vmap has stacked."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -43,6 +42,7 @@ class Findings:
     branches: bool = False
     """Whether forward takes a Python number from the lengths of texts."""
     takes_one_sample: bool = False
+    """Whether a sample by itself gets what it gets in a batch, random draws included."""
     has_float32: bool = False
     """Whether forward rounds to it, although the weights are in float64."""
 
@@ -174,9 +174,7 @@ class VmapRunner:
                     inner.enter_context(self.watcher(samples))
                 return network(samples), seen
 
-        with self._prepared(), training_context(x.device, call), warnings.catch_warnings():
-            # Where vmap has no rule, it loops over the clients for that one operation.
-            warnings.filterwarnings("ignore", "There is a performance drop")
+        with self._prepared(), training_context(x.device, call), _torch_set_for_vmap():
             return torch.vmap(forward, randomness="different")(samples, weights)
 
     @contextmanager
@@ -192,6 +190,23 @@ class VmapRunner:
                 del vars(layer)["forward"]
             for attributes, own in saved:
                 attributes.update(own)
+
+
+@contextmanager
+def _torch_set_for_vmap() -> Iterator[None]:
+    """Without nested tensors in attention, and with no warning where vmap loops over the clients.
+
+    A filter of warnings would make Python forget which ones it has shown.
+    """
+    warn, fast = vars(torch._C._functorch)["_set_vmap_fallback_warning_enabled"], torch.backends.mha
+    was_fast = fast.get_fastpath_enabled()
+    warn(False)
+    fast.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        warn(True)
+        fast.set_fastpath_enabled(was_fast)
 
 
 def _derives_weights(layer: nn.Module) -> bool:

@@ -42,7 +42,7 @@ def survey(network: Network, runner: VmapRunner, run: Run, batch_size: int) -> F
         stored = first.stored // 3 + 1
         many = max(5, min(batch_size, _BUDGET // stored))
         _require_alike(first, trials.watch(network.examples(many), training))
-        takes_one &= trials.with_one_sample(first, training)
+        takes_one &= trials.with_one_sample(first, training) and not first.shares_draws
         trials.with_a_spoilt_sample(three, training)
     if network.inputs.ragged and network.inputs.trims:
         stored = trials.with_more_padding(stored)
@@ -118,7 +118,7 @@ def _require_alike(first: Watch, second: Watch) -> None:
         settings = zip(a.settings, b.settings, strict=True)
         if counts[0] != counts[1] or not all(x == y or in_proportion(x, y) for x, y in settings):
             raise NotStackable(f"forward depends on the size of the batch, at {a.name}")
-        if not all(map(in_proportion, a.sizes, b.sizes)):
+        if a.reach != b.reach or not all(map(in_proportion, a.sizes, b.sizes)):
             raise NotStackable(f"{_MIXES}, in {a.name}")
     if len(first.operations) != len(second.operations):
         raise NotStackable("forward depends on the size of the batch")

@@ -11,7 +11,7 @@ class Unmap:
     """For one call of vmap. `marker` is any tensor that it maps over."""
 
     def __init__(self, marker: Tensor, clients: int) -> None:
-        self._marker, self.clients = marker, clients
+        self._marker, self.clients, self.device = marker, clients, marker.device
 
     def __call__(self, function: Callable[..., Any], *tensors: Tensor | None) -> Any:
         """`function` takes and gives tensors with a client axis. Autograd follows it.

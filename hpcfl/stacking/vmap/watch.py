@@ -1,6 +1,7 @@
 """Follow what each tensor of one forward pass comes from, and which share their memory."""
 
 import enum
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from hpcfl.models.network import Network
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.tracing import FACTS, name_of
 from hpcfl.stacking.vmap import rules
-from hpcfl.stacking.vmap.draws import DRAWS, FixedDraws
+from hpcfl.stacking.vmap.draws import DRAWS, DROPOUTS, FixedDraws
 
 _TAKE_ONLY_A_FORM = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 """Of each argument but the first, these read no value."""
@@ -27,6 +28,12 @@ _VIEWS = (
     *("transpose", "permute", "movedim", "swapaxes", "t", "T", "mT", "unfold"),
     *("__getitem__", "select", "narrow", "chunk", "split", "unbind"),
 )
+_ALONG = {
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "flip"), 1),
+    **dict.fromkeys(("sort", "argsort", "cumsum_"), 1),
+    **dict.fromkeys(("roll", "topk", "diff"), 2),
+}
+"""These move values along an axis and keep the size. The number is that argument's place."""
 _ASSIGNMENTS = {
     f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "mod")
 }
@@ -61,6 +68,8 @@ class Operation:
     """Its arguments that are no tensors."""
     sizes: list[int]
     """Of its results that come from the samples."""
+    reach: int
+    """The length of the axis along which it moves values of the samples, or 0."""
 
 
 class Watch(TorchFunctionMode):
@@ -76,6 +85,8 @@ class Watch(TorchFunctionMode):
         self.stored, self.has_float32 = 0, False
         self.branches = False
         """Whether it takes a Python number from the lengths."""
+        self.shares_draws = False
+        """Whether one draw may count for several samples, or depend on a sample's place."""
         self.fault: NotStackable | None = None
 
     @contextmanager
@@ -133,9 +144,11 @@ class Watch(TorchFunctionMode):
             self.stored += 8 * args[0].num_layers * results[0].numel()
         if name in DRAWS:
             origin |= _From.DRAWS
+        self.shares_draws |= name in DRAWS or (function in DROPOUTS and _From.SAMPLES not in origin)
         if origin:
             settings = [v for v in given if isinstance(v, int | float | str) and v == v]
-            self._note(name, settings, results, origin)
+            moves = name in _ALONG and _From.SAMPLES in origin
+            self._note(name, settings, results, origin, _reach(name, args, kwargs) if moves else 0)
         return result
 
     def _refuse(self, reason: str) -> NoReturn:
@@ -162,11 +175,13 @@ class Watch(TorchFunctionMode):
             own = memory if certainly else _Memory(memory.owner, memory.family)
             self._memories.setdefault(tensor, own)
 
-    def _note(self, name: str, settings: list[Any], results: list[Tensor], origin: _From) -> None:
+    def _note(
+        self, name: str, settings: list[Any], results: list[Tensor], origin: _From, reach: int
+    ) -> None:
         for tensor in results:
             self._origins[tensor] = origin | self._origins.get(tensor, _From.CONSTANTS)
         of_samples = results if _From.SAMPLES in origin else []
-        self.operations.append(Operation(name, settings, [t.numel() for t in of_samples]))
+        self.operations.append(Operation(name, settings, [t.numel() for t in of_samples], reach))
         self.has_float32 |= any(t.dtype == torch.float32 for t in of_samples)
 
 
@@ -181,6 +196,15 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(member)
     else:
         yield value
+
+
+def _reach(name: str, args: Any, kwargs: Mapping[str, Any]) -> int:
+    x, place = args[0] if args else kwargs["input"], _ALONG[name]
+    given = args[place:] if name == "flip" else args[place : place + 1]
+    axes = list(leaves(given or [kwargs[key] for key in ("dim", "dims", "axis") if key in kwargs]))
+    if not x.ndim or (name == "roll" and not axes):
+        return x.numel()
+    return math.prod(x.shape[axis] for axis in axes or [-1])
 
 
 def _writes(name: str, kwargs: Mapping[str, Any]) -> bool:
