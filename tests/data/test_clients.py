@@ -441,6 +441,13 @@ def test_clients_may_keep_their_files_in_folders_of_one_name(tmp_path):
     assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
 
 
+def test_a_folder_of_raw_copies_beside_the_processed_ones_is_passed_over(tmp_path):
+    for client in CLIENTS:
+        save(tmp_path / f"processed/site_{client}/data", ".csv", client)
+        save(tmp_path / f"raw/site_{client}/data", ".xlsx", client)
+    assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
+
+
 def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
     save(tmp_path / "train", ".csv", 1)
     save(tmp_path / "raw/train", ".xlsx", 2)
@@ -454,6 +461,8 @@ def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
         ("{};1", "{0},{0}07", ",price", [107]),
         ("{};0,5", "{0},{0}07", ",price", [107]),
         ("{};0,5", "{}07,5", "price, net", [107.5]),
+        ("{};0,5", "{}07,5", "PM2,5", [107.5]),
+        ("{};0,5", "{}07,5", "Preis (EUR,netto)", [107.5]),
         ("{} 1", "{}07,7", "", [107, 7]),
         ("{};1", "{}07,5", "", [107.5]),
         ("{},1", "{}07,", "", [107]),

@@ -223,6 +223,14 @@ def test_mask_files_are_matched_by_name(image, mask, tmp_path):
         assert len(values) == count and (values == whole(store, split)[:, 0]).all()
 
 
+def test_an_empty_grey_mask_goes_with_masks_that_have_a_palette(tmp_path):
+    coloured = with_palette(MASK, noise(768).tolist())
+    for k in range(5):
+        mask = picture(coloured if k else 0 * MASK)
+        write(tmp_path, {f"images/{k}.png": picture(MASK), f"masks/{k}.png": mask})
+    assert read(tmp_path, "segmentation").classes == sorted({0, *MASK.flat})
+
+
 def test_mask_files_keep_their_meaning_and_their_clients(tmp_path):
     red, blue, halves = [255, 0, 0], [0, 0, 255], np.repeat([[0, 0, 1, 1]], 4, 0).astype(np.uint8)
     for site, colours in {"north": red + blue, "south": blue + red, "test": red + blue}.items():

@@ -108,6 +108,7 @@ def _without_namesakes(others: list[str], files: list[str]) -> list[str]:
     named = [posixpath.split(without_suffix(name).casefold()) for name in files]
     # Where each client's folder has a file of one name, the folder tells whose it is.
     alike = len({stem for _, stem in named}) == 1 and "/" in files[0]
+    common = set.intersection(*({*folder.split("/")} for folder, _ in named)) if named else set()
 
     def is_namesake(other: str) -> bool:
         place, name = posixpath.split(without_suffix(other).casefold())
@@ -115,7 +116,8 @@ def _without_namesakes(others: list[str], files: list[str]) -> list[str]:
             short, long = sorted((stem, name), key=len)
             if long.startswith(short) and not long[len(short) :][:1].isalnum():
                 usual = alike or take_split(stem)[0] in ("", "data")
-                if not usual or {*folder.split("/")} <= {"", *place.split("/")}:
+                telling = {*folder.split("/")} - common or {posixpath.basename(folder)}
+                if not usual or telling <= {"", *place.split("/")}:
                     return True
         return False
 

@@ -138,6 +138,8 @@ def _plan_values(files: list[File], reading: Reading) -> Callable[[Image.Image],
         with opened(file) as mask:
             if mask.format == "TIFF" and getattr(mask, "is_animated", False):
                 raise InputError(f"{file} has several pages; save each mask and image on its own")
+            if mask.mode == "L" and not mask.getbbox() and mask.format != "JPEG":
+                continue  # Empty, which is 0 in whatever way the others are read.
             modes.add(mask.mode)
             lossy |= mask.format == "JPEG"
             if mask.mode == "P":

@@ -91,7 +91,8 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
             return "tab"
         if sheet.separator != "comma" or features.separator == "comma":
             return sheet.separator
-    if re.search(r",\S", first) and not is_number(first):  # A header such as `,price` tells.
+    names = re.fullmatch(r"[^\W\d][\w ]*(,[^\W\d][\w ]*)+", first)
+    if first.startswith(",") or (names and reading.labels.kind != "sets"):  # A header tells.
         return "comma"
     if reading.options.decimal == "," or _has_decimal_commas(features):
         return "tab"
