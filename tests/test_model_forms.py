@@ -78,9 +78,35 @@ def test_features_as_wide_as_the_classes_are_not_taken_for_the_output(tmp_path):
         return F.pad(of_head(model, x), (1, 0))
 
     build, data = returning(lambda m, f, z: (f, z), hidden=2), small.blobs(classes=2)
-    trains_as(tmp_path / "one logit", lambda shape, _: build(shape, 1), logits, data=data)
+    for outputs in (1, 10):
+        with pytest.raises(
+            hpcfl.InputError, match=r"could be the output, or features.*model\.head"
+        ):
+            small.run(tmp_path / "no", source=data, model=lambda s, _, n=outputs: build(s, n))
+    named = "model.head=head"
+    trains_as(tmp_path / "one logit", lambda shape, _: build(shape, 1), logits, named, data=data)
     with pytest.raises(hpcfl.InputError, match="size the last layer by the `classes`"):
-        small.run(tmp_path / "ten", source=data, model=lambda shape, _: build(shape, 10))
+        small.run(tmp_path / "ten", named, source=data, model=lambda shape, _: build(shape, 10))
+
+
+@pytest.mark.parametrize(
+    ("pack", "options"),
+    [
+        (lambda z, side: {"side": side, "out": z}, []),
+        (lambda z, side: (z, side), ["model.head=head"]),
+    ],
+)
+def test_scaled_logits_that_a_further_layer_reads_are_still_the_output(pack, options, tmp_path):
+    def forward(self, x):
+        logits = 2 * of_head(self, x)
+        return pack(logits, self.side(logits))
+
+    def build(shape, classes):
+        layers = {"body": nn.Linear(6, 5), "head": nn.Linear(5, 2), "side": nn.Linear(2, 1)}
+        return module(forward, **layers)
+
+    data = small.blobs(classes=2)
+    trains_as(tmp_path, build, lambda model, x: 2 * of_head(model, x), *options, data=data)
 
 
 @pytest.mark.parametrize(

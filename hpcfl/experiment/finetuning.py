@@ -167,7 +167,9 @@ class Target:
             return evaluation.sums(task, finish(head(kept["x"])), samples)
 
         def score(name: str) -> Scores:
-            count, step = len(self._rows[name]), evaluation.rows_for(self._head.outputs)
+            # A task may ask for the inputs too, and they must fit in memory.
+            each = max(self._head.outputs, math.prod(self._network.inputs.shape) // 8)
+            count, step = len(self._rows[name]), evaluation.rows_for(each)
             parts = (sums(name, slice(at, at + step)) for at in range(0, count, step))
             return evaluation.summarise(task, parts, count)
 

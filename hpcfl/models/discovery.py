@@ -141,11 +141,18 @@ def output_in_training(network: Network) -> Path:
     return in_training
 
 
-def _path(network: Network, result: Any, made: Made, read: list[Tensor], head: str | None) -> Path:
+def _path(
+    network: Network, result: Any, made: Made, read: dict[str, list[Tensor]], head: str | None
+) -> Path:
     def fits(tensor: Tensor) -> int:
-        if any(tensor is given for given in read) and not makers(tensor, made):
+        if head is not None and any(tensor is given for given in read.get(head, ())):
             return 0  # These are features, which happen to be as wide as the output.
         return fit_of(tensor, 2, network.inputs, network.outputs)
+
+    def may_be_features(tensor: Tensor) -> bool:
+        """Scaled or upsampled logits that a further layer reads look just the same."""
+        is_read = any(tensor is given for inputs in read.values() for given in inputs)
+        return head is None and is_read and not makers(tensor, made)
 
     def from_head(tensors: list[Tensor]) -> list[Tensor]:
         """Unless it is named, the last layer to run counts only if no other has made one."""
@@ -155,4 +162,8 @@ def _path(network: Network, result: Any, made: Made, read: list[Tensor], head: s
         own = [(tensor, names) for tensor, names in layers if names]
         return [tensor for tensor, names in own if len(own) > 1 or made[-1][0] in names]
 
-    return () if isinstance(result, Tensor) else choose_member(result, fits, from_head)
+    return (
+        ()
+        if isinstance(result, Tensor)
+        else choose_member(result, fits, from_head, may_be_features)
+    )

@@ -59,14 +59,16 @@ def recording(layers: dict[str, Head], outputs: int) -> Iterator[Made]:
 
 
 @contextmanager
-def reading(layers: dict[str, Head], width: int) -> Iterator[list[Tensor]]:
+def reading(layers: dict[str, Head], width: int) -> Iterator[dict[str, list[Tensor]]]:
     """It keeps the inputs of the layers that take so many values."""
-    read: list[Tensor] = []
+    read = {name: list[Tensor]() for name, layer in layers.items() if widths(layer)[0] == width}
+
+    def hook(inputs: list[Tensor]) -> Callable[..., None]:
+        return lambda _, given: inputs.extend(given[:1])
+
     with ExitStack() as hooks:
-        for layer in layers.values():
-            if widths(layer)[0] == width:
-                hook = layer.register_forward_pre_hook(lambda _, given: read.extend(given[:1]))
-                hooks.enter_context(hook)
+        for name, inputs in read.items():
+            hooks.enter_context(layers[name].register_forward_pre_hook(hook(inputs)))
         yield read
 
 

@@ -14,7 +14,10 @@ _NAMES = ("logit", "out", "output", "outputs", "pred", "prediction", "prediction
 
 
 def choose_member(
-    result: Any, fits: Callable[[Tensor], int], from_head: Callable[[list[Tensor]], list[Tensor]]
+    result: Any,
+    fits: Callable[[Tensor], int],
+    from_head: Callable[[list[Tensor]], list[Tensor]],
+    may_be_features: Callable[[Tensor], bool],
 ) -> Path:
     """The member called `logits`; else the one of the right shape, by name or as the head's.
 
@@ -31,6 +34,13 @@ def choose_member(
             return named[0]
     distinct = list({id(tensor): tensor for tensor in fitting.values()}.values())
     distinct = [t for t in distinct if not any(_is_log_softmax(t, other) for other in distinct)]
+    if len(distinct) == 1 and may_be_features(distinct[0]):
+        raise InputError(
+            f"model.name: {_listing(fitting)} could be the output, or features, since a layer "
+            "reads it; name the layer that makes the output in model.head, or return the output "
+            'in a dict under "logits"'
+        )
+    distinct = [tensor for tensor in distinct if not may_be_features(tensor)]
     if len(chosen := distinct if len(distinct) < 2 else from_head(distinct)) == 1:
         return next(path for path, tensor in fitting.items() if tensor is chosen[0])
     if fitting:
