@@ -1,4 +1,4 @@
-"""A model that cannot be stacked. Its clients train one at a time, under any algorithm.
+"""A model with attention and a bare parameter. hpcfl stacks it as it is, under any algorithm.
 
 hpcfl run source.dataset=digits rounds=20 client.lr=0.2 --out runs/attention \
     model.name=examples/attention.py:build algorithm.name=fedgtst algorithm.xi=0.001

@@ -141,7 +141,8 @@ def test_the_wheel_asks_for_what_it_imports_and_no_more(wheel):
     required = {canonicalize_name(r.name) for r in map(Requirement, lines) if not r.marker}
     extras = {canonicalize_name(Requirement(line).name) for line in lines} - required
     assert required <= used
-    assert used - required <= {"huggingface-hub", "tensorboard"} <= extras
+    optional = {"huggingface-hub", "peft", "tensorboard", "tokenizers", "transformers"}
+    assert used - required <= optional <= extras
 
 
 class Installed:

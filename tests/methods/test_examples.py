@@ -49,13 +49,13 @@ def test_examples_use_only_public_names(path):
 @pytest.mark.parametrize(
     "path", [path for path in FILES if command(path)[0] == "hpcfl"], ids=lambda path: path.name
 )
-def test_the_command_in_each_example_learns(tmp_path, monkeypatch, capsys, path):
+def test_the_command_in_each_example_learns(tmp_path, monkeypatch, path):
     monkeypatch.chdir(ROOT)
     overrides = [word for word in command(path) if "=" in word]
     run = hpcfl.run(*overrides, "rounds=4", "engine.threads=1", "evaluate.every=0", out=tmp_path)
     assert run.status == "finished"
     assert run.metrics[-1]["train_loss"] < run.metrics[0]["train_loss"]
-    assert ("one at a time" in "".join(capsys.readouterr())) == (path.name == "attention.py")
+    assert run.config["engine"]["runner"] == ("vmap" if path.name == "attention.py" else "traced")
 
 
 def equal(run, loop):

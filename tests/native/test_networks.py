@@ -181,7 +181,7 @@ def test_the_kernels_change_only_the_low_bits_of_weights_and_scores(model, tmp_p
         return done, "one at a time" in capsys.readouterr().out
 
     (ours, unstacked), (theirs, also_unstacked) = run("native"), run("torch")
-    assert unstacked == also_unstacked == (model in (ChannelsLast, Attending))
+    assert unstacked == also_unstacked == (model is ChannelsLast)
     assert small.distance(ours.weights(), theirs.weights()) < 1e-12
     assert ours.result["source_loss"] == pytest.approx(theirs.result["source_loss"], abs=1e-12)
 
