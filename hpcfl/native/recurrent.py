@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hpcfl.native import matrices
 from hpcfl.native.library import Job, address, checked, client_rows, fields
 
 
@@ -68,7 +69,7 @@ class Sweep:
         slopes = {"d_inputs": d_inputs, "d_products": d_products, "d_hidden": d_hidden}
         self._run("sweep_backwards", d_outputs=d_outputs.contiguous(), d_cell=d_cell, **slopes)
         rows = d_products.flatten(1, 2)
-        d_weight = torch.bmm(rows.mT, self.hidden[:, :-1].flatten(1, 2))
+        d_weight = matrices.product(rows.mT, self.hidden[:, :-1].flatten(1, 2))
         return d_inputs, d_weight, rows.sum(1), d_hidden, d_cell
 
     def _run(self, kernel: str, **further: Tensor | None) -> None:

@@ -272,16 +272,16 @@ def frozen_gpt2(shape, classes):
 def test_frozen_matrices_on_the_native_kernels_end_where_the_plain_loop_does(
     model, kind, tmp_path, monkeypatch
 ):
-    shapes, multiply = set(), rules.multiply
+    shapes, multiply = set(), rules.Rules._by_a_shared_matrix
 
-    def noting(product, x, weight, bias):
+    def noting(self, x, weight, bias):
         shapes.add(tuple(weight.shape))
-        return multiply(product, x, weight, bias)
+        return multiply(self, x, weight, bias)
 
     monkeypatch.setattr(rules, "_LARGE_MATRIX", 1)
-    monkeypatch.setattr(rules, "multiply", noting)
+    monkeypatch.setattr(rules.Rules, "_by_a_shared_matrix", noting)
     run = agree(tmp_path, model, kind, algorithm={"name": "fedgtst", "xi": 0.01})
-    assert run.config["engine"]["runner"] == "vmap" and (1, 4, 4) in shapes
+    assert run.config["engine"]["runner"] == "vmap" and (4, 4) in shapes
 
 
 def by_cells(m, h, lengths):

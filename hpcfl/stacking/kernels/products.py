@@ -43,6 +43,14 @@ def affine(x: Tensor, w: Tensor, bias: Tensor | None, native: bool = False) -> T
     return multiply(NativeMatrices() if pays else _Matrices(), x, w, bias)
 
 
+def affine_of_positions(x: Tensor, w: Tensor, bias: Tensor | None, native: bool) -> Tensor:
+    """The same, under vmap, where there may be a row for each position of a text.
+
+    On AMD's processors torch's library leaves AVX-512 unused, so it never earns its copies back.
+    """
+    return multiply(_AllNative() if native and x.numel() and w.numel() else _Matrices(), x, w, bias)
+
+
 def _call(function: Any, *arguments: Any) -> Any:
     """In the last backward pass nothing is recorded, and `apply` would only take time."""
     if torch.is_grad_enabled():
@@ -79,6 +87,11 @@ class NativeMatrices(_Matrices):
     def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor:
         pays = matrices.pays_for_weights(x.shape[1], like_w.shape)
         return (matrices.product if pays else torch.bmm)(dy.mT, x)
+
+
+class _AllNative(NativeMatrices):
+    def weight_gradient(self, dy: Tensor, x: Tensor, like_w: Tensor) -> Tensor:
+        return matrices.product(dy.mT, x)
 
 
 class _Forward(Function):

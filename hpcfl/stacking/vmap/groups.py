@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import Function
 
 from hpcfl.stacking.call import Call
 
@@ -50,8 +52,12 @@ def in_groups(
     def pieces(array: Tensor) -> Sequence[Tensor]:
         return (array.flatten(0, 1)[:, None] if of_samples else array)[order].split(sizes)
 
-    tensors = {name: _rows(t, owners, name in statistics) for name, t in call.tensors.items()}
-    shares = {name: tensor.split(sizes) for name, tensor in tensors.items()}
+    def shares_of(tensor: Tensor, may_change: bool) -> Sequence[Tensor]:
+        if tensor.requires_grad and not of_samples:
+            return _Dealt.apply(tensor, order.split(sizes))
+        return _rows(tensor, owners, may_change).split(sizes)
+
+    shares = {name: shares_of(t, name in statistics) for name, t in call.tensors.items()}
     arrays = {name: pieces(array) for name, array in call.arrays.items()}
     masks = None if call.mask is None or of_samples else pieces(call.mask)
     results = []
@@ -65,7 +71,7 @@ def in_groups(
         )
         results.append([run(own_x, own), *(own.features or ())])
     for name in statistics if call.updates_buffers else ():
-        call.tensors[name].data[order] = tensors[name]
+        call.tensors[name].data[order] = torch.cat(tuple(shares[name]))
     joined = (_joined(parts).index_select(0, places) for parts in zip(*results, strict=True))
     output, *features = (
         t[:, 0].unflatten(0, (clients, width)) if of_samples else t for t in joined
@@ -73,6 +79,22 @@ def in_groups(
     if call.features is not None:
         call.features.extend(features)
     return output
+
+
+class _Dealt(Function):
+    """Each row goes to one group. torch's own gradient would pass over the weights three times."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, groups: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        ctx.groups, ctx.shape = groups, tensor.shape
+        return tuple(tensor.index_select(0, rows) for rows in groups)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None]:
+        gradient = slopes[0].new_empty(ctx.shape)
+        for rows, slope in zip(ctx.groups, slopes, strict=True):
+            gradient.index_copy_(0, rows, slope)
+        return gradient, None
 
 
 def _rows(tensor: Tensor, rows: Tensor, may_change: bool) -> Tensor:

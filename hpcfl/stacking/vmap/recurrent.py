@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from hpcfl.stacking.kernels.products import affine
+from hpcfl.stacking.kernels.products import affine_of_positions
 from hpcfl.stacking.kernels.recurrence import State, sweep
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.vmap.unmapped import Unmap
@@ -82,7 +82,7 @@ def _layers(
             ending = f"_l{layer}{suffix}"
             w = {k.removesuffix(ending): t for k, t in weights.items() if k.endswith(ending)}
             rows = (x.flip(1) if suffix else x).flatten(1, 2)
-            inputs = affine(rows, w["weight_ih"], w.get("bias_ih"), native)
+            inputs = affine_of_positions(rows, w["weight_ih"], w.get("bias_ih"), native)
             y, state = sweep(
                 module.mode,
                 inputs.unflatten(1, x.shape[1:3]),

@@ -3,6 +3,7 @@
 Each rule has the arguments of torch's function. All other operations are left to vmap.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,9 @@ from hpcfl.native.elementwise import dropout
 from hpcfl.native.library import DTYPES
 from hpcfl.stacking.call import Call
 from hpcfl.stacking.kernels.convolution import Convolution, convolve
-from hpcfl.stacking.kernels.products import NativeMatrices, affine, multiply
+from hpcfl.stacking.kernels.products import affine_of_positions
 from hpcfl.stacking.kernels.recurrence import State, step
+from hpcfl.stacking.kernels.series import convolve_series
 from hpcfl.stacking.layers import BatchNorm, merge, split
 from hpcfl.stacking.operations import NotStackable
 from hpcfl.stacking.vmap import recurrent
@@ -100,7 +102,9 @@ class Rules(TorchFunctionMode):
 
         def product(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
             rows = x.reshape(len(x), -1, x.shape[-1])
-            return affine(rows, w, b, self._native).view(*x.shape[:-1], w.shape[1])
+            return affine_of_positions(rows, w, b, self._takes(x, w)).view(
+                *x.shape[:-1], w.shape[1]
+            )
 
         return self._product(product, input, weight, bias)
 
@@ -144,13 +148,35 @@ class Rules(TorchFunctionMode):
     ) -> Tensor:
         if _is_frozen(weight) or isinstance(padding, str) or input.ndim != 3:
             return self._autocast(F.conv1d, input, weight, bias, stride, padding, dilation, groups)
+        simple = _pair(stride) == _pair(dilation) == (1, 1) and groups == 1
+        fits = input.shape[2] + 2 * _pair(padding)[0] >= weight.shape[2]
+        if simple and fits and input.numel() and self._takes(input, weight):
+            product = functools.partial(convolve_series, padding=_pair(padding)[0])
+            return self._product(product, input, weight, bias)
         geometry = (1, _pair(stride)[0]), (0, _pair(padding)[0]), (1, _pair(dilation)[0])
         return self.conv2d(input[:, :, None], weight[:, :, None], bias, *geometry, groups)[:, :, 0]
 
-    def group_norm(self, input: Tensor, *settings: Any, **named: Any) -> Tensor:
+    def group_norm(
+        self,
+        input: Tensor,
+        num_groups: int,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
         """Of channels-last images, torch asks for a layout that vmap cannot tell."""
-        rows = input.flatten(2) if input.ndim > 3 else input
-        return F.group_norm(rows, *settings, **named).reshape(input.shape)
+        if not (self._native and input.ndim == 4):
+            rows = input.flatten(2) if input.ndim > 3 else input
+            return F.group_norm(rows, num_groups, weight, bias, eps).reshape(input.shape)
+
+        def mean(x: Tensor) -> Tensor:  # A CPU is slower to change the layout than to do this.
+            planes = (x.sum((2, 3)) / x.shape[2:].numel()).unflatten(1, (num_groups, -1))
+            return planes.mean(2, keepdim=True).expand_as(planes).flatten(1)[..., None, None]
+
+        centred = input - mean(input)
+        scale = (mean(centred * centred) + eps).rsqrt()
+        y = centred * (scale if weight is None else scale * weight[:, None, None])
+        return y if bias is None else y + bias[:, None, None]
 
     def embedding(
         self,
@@ -251,17 +277,20 @@ class Rules(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _is_for_the_native_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-        """On AMD's processors torch's library leaves AVX-512 unused, and takes twice as long."""
         frozen = _is_frozen(weight) and (bias is None or _is_frozen(bias))
         large = weight.ndim == 2 and weight.numel() >= _LARGE_MATRIX
-        return self._native and frozen and large and x.dtype == weight.dtype and x.dtype in DTYPES
+        return frozen and large and self._takes(x, weight)
+
+    def _takes(self, x: Tensor, other: Tensor) -> bool:
+        """Whether the native kernels do."""
+        return self._native and x.dtype == other.dtype and x.dtype in DTYPES
 
     def _by_a_shared_matrix(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         operands = weight[None], None if bias is None else bias[None]
 
         def product(x: Tensor) -> Tensor:
             rows = x.reshape(1, -1, x.shape[-1])
-            return multiply(NativeMatrices(), rows, *operands).view(*x.shape[:-1], len(weight))
+            return affine_of_positions(rows, *operands, True).view(*x.shape[:-1], len(weight))
 
         return self._unmap(lambda x: product(self._unmap.each(x)), input)
 
