@@ -17,6 +17,7 @@ from hpcfl.native.planes import Moments, ScaledPool
 from hpcfl.native.wide import WideConvolution
 from hpcfl.stacking.kernels.products import NativeMatrices, multiply
 from hpcfl.stacking.kernels.recurrence import sweep
+from hpcfl.stacking.kernels.series import convolve_series
 
 
 class Draws(random.Random):
@@ -176,6 +177,23 @@ def wide_convolution(seed, dtype):
 
     spoilt = ("x", "dy") if seed % 3 == 0 else ()
     return compare(draws, ours, lambda *t: plain_convolution(*t, *geometry), x, w, bias, spoilt)[0]
+
+
+def series(seed, dtype):
+    draws = Draws(seed, dtype)
+    clients, channels, filters = draws.randint(1, 3), draws.size(10, 70), draws.size(20, 70)
+    kernel, padding = draws.randint(1, 7), draws.randint(0, 4)
+    positions = max(1, kernel - 2 * padding) + draws.size(4, 60) - 1
+    x = draws.tensor(clients, draws.size(3, 7), channels, positions)
+    w = draws.tensor(clients, filters, channels, kernel)
+    bias = draws.tensor(clients, filters) if draws.random() < 0.8 else None
+
+    def theirs(x, w, bias):
+        return plain_convolution(x[:, :, :, None], w[:, :, :, None], bias, 1, (0, padding))[
+            :, :, :, 0
+        ]
+
+    return compare(draws, lambda *t: convolve_series(*t, padding), theirs, x, w, bias)[0]
 
 
 def linear(seed, dtype):
@@ -353,6 +371,7 @@ def dropout(seed, dtype):
 CASES = {
     sparse_convolution: 120,
     wide_convolution: 40,
+    series: 30,
     linear: 40,
     planes: 40,
     moments: 10,
