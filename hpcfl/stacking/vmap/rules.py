@@ -102,9 +102,8 @@ class Rules(TorchFunctionMode):
 
         def product(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
             rows = x.reshape(len(x), -1, x.shape[-1])
-            return affine_of_positions(rows, w, b, self._takes(x, w)).view(
-                *x.shape[:-1], w.shape[1]
-            )
+            y = affine_of_positions(rows, w, b, self._takes(x, w))
+            return y.view(*x.shape[:-1], w.shape[1])
 
         return self._product(product, input, weight, bias)
 
@@ -305,13 +304,8 @@ class Rules(TorchFunctionMode):
 
     def _agreed(self, tensor: Tensor) -> Tensor:
         """Its value, outside vmap, if that is the same for all clients."""
-        found = []
-
-        def read(values: Tensor) -> Tensor:
-            found.append(values.detach().cpu())
-            return self._unmap.each(values)
-
-        self._unmap(read, tensor)
+        found: list[Tensor] = []
+        self._unmap(lambda values: found.append(values.detach().cpu()), tensor)
         if (values := found[0])[0].numel() == 1 and (values != values[0]).any():
             raise Disagreement(values.flatten().tolist())
         return values[0]
