@@ -43,7 +43,7 @@ def of_head(model, x):
 
 RESULTS = {
     "[1]": returning(lambda m, f, z: (f, z)),
-    "[0]": returning(lambda m, f, z: [z, f], hidden=3),  # Only the head tells these apart.
+    "[0]": returning(lambda m, f, z: [z, 2 * f], hidden=3),  # Only the head tells these apart.
     "['logits']": returning(lambda m, f, z: Pair(m.aux(f), z) if m.training else z),
     "['out']": returning(lambda m, f, z: {"out": z, "aux": m.aux(f)}),
     "[2]": returning(lambda m, f, z: (f, z.log_softmax(1), z)),
@@ -56,6 +56,21 @@ RESULTS = {
 def test_the_output_is_found_among_several_and_named(place, tmp_path, capsys):
     trains_as(tmp_path, RESULTS[place], of_head)
     assert f"forward's result{place}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("pack", "scale"),
+    [
+        (lambda m, f, z: (f, z), 1),
+        (lambda m, f, z: {"output": f, "cls": z}, 1),
+        (lambda m, f, z: ((scaled := 2 * z), m.aux(scaled)), 2),
+    ],
+)
+def test_a_member_that_a_layer_reads_is_refused_until_the_head_is_named(pack, scale, tmp_path):
+    build = returning(pack, hidden=3)
+    with pytest.raises(hpcfl.InputError, match=r"could be the output, or features.*model\.head"):
+        small.run(tmp_path, model=build)
+    trains_as(tmp_path, build, lambda model, x: scale * of_head(model, x), "model.head=head")
 
 
 def test_two_possible_outputs_are_refused_until_the_head_is_named(tmp_path):

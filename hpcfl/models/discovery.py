@@ -158,7 +158,8 @@ def _path(
         """Unless it is named, the last layer to run counts only if no other has made one."""
         layers = [(tensor, makers(tensor, made)) for tensor in tensors]
         if head is not None:
-            return [tensor for tensor, names in layers if head in names]
+            by_no_layer = [tensor for tensor, names in layers if not names]  # Scaled, perhaps.
+            return [tensor for tensor, names in layers if head in names] or by_no_layer
         own = [(tensor, names) for tensor, names in layers if names]
         return [tensor for tensor, names in own if len(own) > 1 or made[-1][0] in names]
 

@@ -29,18 +29,19 @@ def choose_member(
         return ("logits",)
     best = max(map(fits, members.values()), default=0)
     fitting = {path: tensor for path, tensor in members.items() if best and fits(tensor) == best}
-    for names in (("logits",), _NAMES):
-        if len(named := [path for path in fitting if path[-1] in names]) == 1:
-            return named[0]
+    named = [[path for path in fitting if path[-1] in names] for names in (("logits",), _NAMES)]
+    if len(named[0]) == 1:
+        return named[0][0]
     distinct = list({id(tensor): tensor for tensor in fitting.values()}.values())
     distinct = [t for t in distinct if not any(_is_log_softmax(t, other) for other in distinct)]
-    if len(distinct) == 1 and may_be_features(distinct[0]):
+    if len(named[1]) == 1 and (len(distinct) == 1 or not may_be_features(fitting[named[1][0]])):
+        return named[1][0]
+    if read := {path: tensor for path, tensor in fitting.items() if may_be_features(tensor)}:
         raise InputError(
-            f"model.name: {_listing(fitting)} could be the output, or features, since a layer "
+            f"model.name: {_listing(read)} could be the output, or features, since a layer "
             "reads it; name the layer that makes the output in model.head, or return the output "
             'in a dict under "logits"'
         )
-    distinct = [tensor for tensor in distinct if not may_be_features(tensor)]
     if len(chosen := distinct if len(distinct) < 2 else from_head(distinct)) == 1:
         return next(path for path, tensor in fitting.items() if tensor is chosen[0])
     if fitting:

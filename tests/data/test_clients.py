@@ -448,6 +448,17 @@ def test_a_folder_of_raw_copies_beside_the_processed_ones_is_passed_over(tmp_pat
     assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
 
 
+@pytest.mark.parametrize(
+    "folders",
+    [("site_1/export", "site_2/export"), ("north/site_1", "north/site_2", "south/site_1")],
+)
+def test_a_workbook_in_a_folder_of_the_same_name_is_another_clients(folders, tmp_path):
+    for client, folder in zip(CLIENTS, folders, strict=False):
+        save(tmp_path / folder / "data", ".xlsx" if folder == folders[-1] else ".csv", client)
+    *_, last = owners(build(tmp_path, GIVEN))
+    assert last == [list(CLIENTS)[len(folders) - 1]]
+
+
 def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
     save(tmp_path / "train", ".csv", 1)
     save(tmp_path / "raw/train", ".xlsx", 2)
@@ -460,6 +471,10 @@ def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
     [
         ("{};1", "{0},{0}07", ",price", [107]),
         ("{};0,5", "{0},{0}07", ",price", [107]),
+        ("{};0,5", "{0},{0}07", '"","x"', [107]),
+        ("{};0,5", "{0},{0}07", '"id","label"', [107]),
+        ("{};0,5", "{0},{0}07", "row no.,label", [107]),
+        ("{};0,5", "{0},{0}07", "Unnamed: 0,label", [107]),
         ("{};0,5", "{}07,5", "price, net", [107.5]),
         ("{};0,5", "{}07,5", "PM2,5", [107.5]),
         ("{};0,5", "{}07,5", "Preis (EUR,netto)", [107.5]),

@@ -224,11 +224,27 @@ def test_mask_files_are_matched_by_name(image, mask, tmp_path):
 
 
 def test_an_empty_grey_mask_goes_with_masks_that_have_a_palette(tmp_path):
-    coloured = with_palette(MASK, noise(768).tolist())
+    coloured = with_palette(MASK, [0, 0, 0, *(noise(765) | 1).tolist()])
     for k in range(5):
         mask = picture(coloured if k else 0 * MASK)
         write(tmp_path, {f"images/{k}.png": picture(MASK), f"masks/{k}.png": mask})
     assert read(tmp_path, "segmentation").classes == sorted({0, *MASK.flat})
+
+
+def test_an_empty_grey_mask_is_black_wherever_the_palette_has_that(tmp_path):
+    spot = np.pad(np.ones((2, 2), np.uint8), 1)
+
+    def save(folder, colour):
+        for k in range(6):
+            mask = with_palette(1 - spot, [*colour, 0, 0, 0]) if k % 2 else 0 * spot
+            files = {f"images/{k}.png": picture(k % 2 * spot), f"masks/{k}.png": picture(mask)}
+            write(tmp_path / folder, files)
+        return tmp_path / folder
+
+    store = read(save("white", [255, 255, 255]), "segmentation")
+    assert store.classes == [0, 255] and (whole(store, name="y") == whole(store)[:, 0]).all()
+    with pytest.raises(InputError, match="save them all in one way"):
+        read(save("red", [255, 0, 0]), "segmentation")
 
 
 def test_mask_files_keep_their_meaning_and_their_clients(tmp_path):

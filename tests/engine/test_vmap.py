@@ -87,6 +87,10 @@ UNSAFE = {
     ),
     "a count over all tokens": (on_tokens(with_a_capacity), f"{MIXES}, in cumsum"),
     "a rare value from the next sample": (on_tokens(from_a_neighbour), f"{MIXES}, in roll"),
+    "a layer inside the module's own vmap": (
+        on_tokens(lambda m, h, n: mean_of(torch.vmap(m.mix)(h), n), mix=lambda: nn.Linear(4, 4)),
+        "forward calls a layer inside a transform",
+    ),
     "a counter": (on_tokens(remembering), "forward keeps something from one call to the next"),
     "a kept tensor": (on_tokens(keeping), "forward keeps"),
 }

@@ -22,6 +22,11 @@ from hpcfl.errors import InputError
 
 PLAINLY_DATA = (*ARRAYS, ".json", ".csv", ".tsv", ".tab")
 """Tables with other suffixes count where there are none of these, or as further clients."""
+_STAGE = re.compile(
+    r"(.*[\W_])?(raw|original|(pre)?processed|prepared|clean(ed)?|final|converted|[ct]sv)s?"
+    r"([\W_]?(data|files))?"
+)
+"""A folder that tells what was done to a file, and not whose it is."""
 
 
 def data_files(origin: str, tree: Tree, reading: Reading) -> list[str]:
@@ -108,7 +113,6 @@ def _without_namesakes(others: list[str], files: list[str]) -> list[str]:
     named = [posixpath.split(without_suffix(name).casefold()) for name in files]
     # Where each client's folder has a file of one name, the folder tells whose it is.
     alike = len({stem for _, stem in named}) == 1 and "/" in files[0]
-    common = set.intersection(*({*folder.split("/")} for folder, _ in named)) if named else set()
 
     def is_namesake(other: str) -> bool:
         place, name = posixpath.split(without_suffix(other).casefold())
@@ -116,9 +120,12 @@ def _without_namesakes(others: list[str], files: list[str]) -> list[str]:
             short, long = sorted((stem, name), key=len)
             if long.startswith(short) and not long[len(short) :][:1].isalnum():
                 usual = alike or take_split(stem)[0] in ("", "data")
-                telling = {*folder.split("/")} - common or {posixpath.basename(folder)}
-                if not usual or telling <= {"", *place.split("/")}:
+                if not usual or _owning_folders(folder) <= _owning_folders(place):
                     return True
         return False
 
     return [other for other in others if not is_namesake(other)]
+
+
+def _owning_folders(path: str) -> set[str]:
+    return {folder for folder in path.split("/") if folder and not _STAGE.fullmatch(folder)}

@@ -44,9 +44,10 @@ def affine(x: Tensor, w: Tensor, bias: Tensor | None, native: bool = False) -> T
 
 
 def affine_of_positions(x: Tensor, w: Tensor, bias: Tensor | None, native: bool) -> Tensor:
-    """The same, under vmap, where there may be a row for each position of a text.
+    """The same under vmap, which takes the native product however many rows there are.
 
-    On AMD's processors torch's library leaves AVX-512 unused, so it never earns its copies back.
+    With a row for each position of a text, it is about as quick as torch's library. It is twice as
+    quick on AMD's processors with AVX-512, which that library leaves unused.
     """
     return multiply(_AllNative() if native and x.numel() and w.numel() else _Matrices(), x, w, bias)
 

@@ -82,7 +82,7 @@ def in_groups(
 
 
 class _Dealt(Function):
-    """Each row goes to one group. torch's own gradient would pass over the weights three times."""
+    """Each row must be in exactly one group. torch's own gradient would take three passes."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, groups: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -163,12 +163,15 @@ class Rules(TorchFunctionMode):
         bias: Tensor | None = None,
         eps: float = 1e-5,
     ) -> Tensor:
-        """Of channels-last images, torch asks for a layout that vmap cannot tell."""
-        if not (self._native and input.ndim == 4):
+        """Of channels-last images, torch asks for a layout that vmap cannot tell.
+
+        So they are flattened, or on a CPU, where that copy is slow, normalised by plain arithmetic.
+        """
+        if not (input.ndim == 4 and self._takes(input, input)):
             rows = input.flatten(2) if input.ndim > 3 else input
             return F.group_norm(rows, num_groups, weight, bias, eps).reshape(input.shape)
 
-        def mean(x: Tensor) -> Tensor:  # A CPU is slower to change the layout than to do this.
+        def mean(x: Tensor) -> Tensor:
             planes = (x.sum((2, 3)) / x.shape[2:].numel()).unflatten(1, (num_groups, -1))
             return planes.mean(2, keepdim=True).expand_as(planes).flatten(1)[..., None, None]
 
@@ -281,8 +284,9 @@ class Rules(TorchFunctionMode):
         return frozen and large and self._takes(x, weight)
 
     def _takes(self, x: Tensor, other: Tensor) -> bool:
-        """Whether the native kernels do."""
-        return self._native and x.dtype == other.dtype and x.dtype in DTYPES
+        """Whether the native kernels do. They would not follow an autocast of the module's own."""
+        fit = x.dtype == other.dtype and x.dtype in DTYPES
+        return self._native and fit and not torch.is_autocast_enabled("cpu")
 
     def _by_a_shared_matrix(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         operands = weight[None], None if bias is None else bias[None]

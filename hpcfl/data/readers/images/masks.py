@@ -134,12 +134,14 @@ def _note_turned(pairs: list[tuple[File, File]], reading: Reading) -> None:
 def _plan_values(files: list[File], reading: Reading) -> Callable[[Image.Image], np.ndarray]:
     """One way for all the files, so that a value means the same in each."""
     modes, grey, lossy, palette = set[str](), True, False, set[tuple[int, ...]]()
+    has_empty = False
     for file in files:
         with opened(file) as mask:
             if mask.format == "TIFF" and getattr(mask, "is_animated", False):
                 raise InputError(f"{file} has several pages; save each mask and image on its own")
             if mask.mode == "L" and not mask.getbbox() and mask.format != "JPEG":
-                continue  # Empty, which is 0 in whatever way the others are read.
+                has_empty = True
+                continue
             modes.add(mask.mode)
             lossy |= mask.format == "JPEG"
             if mask.mode == "P":
@@ -149,6 +151,9 @@ def _plan_values(files: list[File], reading: Reading) -> Callable[[Image.Image],
             if grey and not is_grey(mask):
                 pixels = np.asarray(mask.convert("RGB"))
                 grey = bool((pixels == pixels[..., :1]).all())
+    # An empty grey mask is black, and goes with a palette only if its 0 is black too.
+    if has_empty and any((place == 0) == any(colour) for place, *colour in palette):
+        modes.add("L")
     if lossy and (numbered := next(filter(_holds_numbers, files), None)):
         raise InputError(
             f"{numbered} holds class numbers, and other masks are JPEG files, which can hold only "

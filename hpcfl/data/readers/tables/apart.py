@@ -35,6 +35,8 @@ from hpcfl.data.words import Words, as_category, key
 from hpcfl.errors import InputError
 
 _OPTION = {"y": "label", "client": "client"}
+_ONE_NAME = re.compile(r'"[^"]*"|\([^)]*\)|\[[^]]*]|[^\W\d_]\d+,\d+')
+"""Where a header's comma belongs to the name: in quotes, in brackets, or as in `PM2,5`."""
 
 
 def read_files_apart(files: Mapping[str, File], reading: Reading) -> Dataset:
@@ -91,10 +93,11 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
             return "tab"
         if sheet.separator != "comma" or features.separator == "comma":
             return sheet.separator
-    names = re.fullmatch(r"[^\W\d][\w ]*(,[^\W\d][\w ]*)+", first)
-    if first.startswith(",") or (names and reading.labels.kind != "sets"):  # A header tells.
+    parts_names = re.search(r",\S", _ONE_NAME.sub("name", first)) and not is_number(first)
+    if first.startswith(",") or (parts_names and reading.labels.kind != "sets"):  # A header tells.
         return "comma"
     if reading.options.decimal == "," or _has_decimal_commas(features):
+        reading.note(f"{file.name} is read as one column, so its commas do not part values")
         return "tab"
     if is_number(first):
         return "tab" if features.separator == "semicolon" else "comma"
