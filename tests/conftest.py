@@ -3,6 +3,11 @@ from pathlib import Path
 
 import pytest
 
+# Before torch is imported. Tests share the cores, and there a spinning thread makes each small
+# operation wait for a time slice. A run still takes as many threads as its `engine.threads` says.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
