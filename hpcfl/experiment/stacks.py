@@ -20,16 +20,18 @@ from hpcfl.stacking.call import Runner
 from hpcfl.stacking.runner import WAYS, make_runner
 
 _LENGTHS_SEEN = 1000
+_LARGE_LSTM_STEP = 1 << 20
+"""In samples times the width squared. From about here, torch's own LSTM is the quicker."""
 
 
 def choose_runner(assembly: Assembly, network: Network, train: Split, hardware: Hardware) -> Runner:
     config = assembly.config
     asked, ways, limit = config.engine.runner, list(WAYS), None
+    batch_size = _widest_batch(config, train)
     if asked != "auto":
         ways, limit = [way for way in WAYS if way == asked], f"engine.runner is {asked}"
-    elif limit := _against_vmap(assembly, network, hardware):
+    elif limit := _against_vmap(assembly, network, batch_size, hardware):
         ways.remove("vmap")
-    batch_size = _widest_batch(config, train)
     runner = make_runner(network, hardware.native, ways, batch_size, hardware.low_precision)
     if runner.name == "loop" and limit:
         cause = runner.obstacle if asked != "auto" else None
@@ -65,7 +67,9 @@ def size_stacks(
     return choose_stack_size(values, cohort, world.size, equal, hardware, frozen)
 
 
-def _against_vmap(assembly: Assembly, network: Network, hardware: Hardware) -> str | None:
+def _against_vmap(
+    assembly: Assembly, network: Network, batch_size: int, hardware: Hardware
+) -> str | None:
     """Why it would gain nothing or be unsafe, whatever the model does."""
     config, task = assembly.config, assembly.parts.task
     if network.inputs.ragged and network.inputs.dense and type(task) not in TASKS.values():
@@ -73,9 +77,12 @@ def _against_vmap(assembly: Assembly, network: Network, hardware: Hardware) -> s
             f"{type(task).__name__} may count the padding after texts, which a stack lengthens; "
             "if it does not, set engine.runner=vmap"
         )
-    has_lstm = any(isinstance(layer, nn.LSTM) for layer in network.module.modules())
-    if has_lstm and hardware.device.type == "cpu" and not hardware.native:
-        return "without the native kernels, a stack of LSTMs is slower on a CPU"
+    widths = [layer.hidden_size for layer in network.module.modules() if isinstance(layer, nn.LSTM)]
+    if widths and hardware.device.type == "cpu":
+        if not hardware.native:
+            return "without the native kernels, a stack of LSTMs is slower on a CPU"
+        if batch_size * max(widths) ** 2 >= _LARGE_LSTM_STEP:
+            return "with so wide an LSTM and so large a batch, a stack is slower on a CPU"
     if config.engine.stack_size == 1:
         return "engine.stack_size is 1"
     if config.engine.stack_size == "auto" and hardware.device.type == "cpu":

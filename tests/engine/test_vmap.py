@@ -255,6 +255,16 @@ def test_the_saved_runner_is_kept_and_each_gives_the_same_weights(tmp_path):
     assert all(small.distance(runs["loop"].weights(), r.weights()) < 1e-10 for r in runs.values())
 
 
+@needs_kernels
+@pytest.mark.parametrize(("width", "expected"), [(4, "vmap"), (512, "loop")])
+def test_a_wide_lstm_is_left_to_the_loop_on_a_cpu(width, expected, tmp_path):
+    def body(m, h, lengths):
+        return mean_of(m.rnn(h)[0][..., :4], lengths)
+
+    build = on_tokens(body, rnn=lambda: nn.LSTM(4, width, batch_first=True))
+    assert product(tmp_path, build, "texts", "rounds=1").config["engine"]["runner"] == expected
+
+
 def test_a_config_from_before_vmap_repeats_with_the_plain_module(tmp_path, capsys):
     first = product(tmp_path / "first", "indexing", "series", "engine.runner=loop")
     saved = (first.path / "config.toml").read_text()
