@@ -43,7 +43,7 @@ def of_head(model, x):
 
 RESULTS = {
     "[1]": returning(lambda m, f, z: (f, z)),
-    "[0]": returning(lambda m, f, z: [z, 2 * f], hidden=3),  # Only the head tells these apart.
+    "[0]": returning(lambda m, f, z: [z, f[:, :3]]),  # Only the head tells these apart.
     "['logits']": returning(lambda m, f, z: Pair(m.aux(f), z) if m.training else z),
     "['out']": returning(lambda m, f, z: {"out": z, "aux": m.aux(f)}),
     "[2]": returning(lambda m, f, z: (f, z.log_softmax(1), z)),
@@ -73,11 +73,12 @@ def test_a_member_that_a_layer_reads_is_refused_until_the_head_is_named(pack, sc
     trains_as(tmp_path, build, lambda model, x: scale * of_head(model, x), "model.head=head")
 
 
-def test_two_possible_outputs_are_refused_until_the_head_is_named(tmp_path):
-    build = returning(lambda m, f, z: (z, m.aux(f)))
+@pytest.mark.parametrize("after", [lambda z: z, lambda z: 2 * z])
+def test_two_possible_outputs_are_refused_until_the_head_is_named(after, tmp_path):
+    build = returning(lambda m, f, z: (after(z), m.aux(f)))
     with pytest.raises(hpcfl.InputError, match=r"result\[0\].*result\[1\].*model\.head"):
         small.run(tmp_path, model=build)
-    trains_as(tmp_path, build, of_head, "model.head=head")
+    trains_as(tmp_path, build, lambda model, x: after(of_head(model, x)), "model.head=head")
 
 
 @pytest.mark.parametrize("after", [lambda z: z, lambda z: 2 * z])

@@ -155,13 +155,15 @@ def _path(
         return head is None and is_read and not makers(tensor, made)
 
     def from_head(tensors: list[Tensor]) -> list[Tensor]:
-        """Unless it is named, the last layer to run counts only if no other has made one."""
+        """Unless it is named, the last layer to run counts only if no other has that width."""
         layers = [(tensor, makers(tensor, made)) for tensor in tensors]
         if head is not None:
             by_no_layer = [tensor for tensor, names in layers if not names]  # Scaled, perhaps.
             return [tensor for tensor, names in layers if head in names] or by_no_layer
         own = [(tensor, names) for tensor, names in layers if names]
-        return [tensor for tensor, names in own if len(own) > 1 or made[-1][0] in names]
+        last = [tensor for tensor, names in own if made[-1][0] in names]
+        # Another member may be an earlier layer's logits, scaled.
+        return last if len(own) == sum(logits is not None for _, logits in made) == 1 else tensors
 
     return (
         ()

@@ -441,22 +441,33 @@ def test_clients_may_keep_their_files_in_folders_of_one_name(tmp_path):
     assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
 
 
-def test_a_folder_of_raw_copies_beside_the_processed_ones_is_passed_over(tmp_path):
+@pytest.mark.parametrize(
+    ("own", "copy"), [("processed/{}", "raw/{}"), ("interim/{}", "raw/{}"), ("{}/export", "{}")]
+)
+def test_a_folder_of_raw_copies_beside_the_processed_ones_is_passed_over(own, copy, tmp_path):
     for client in CLIENTS:
-        save(tmp_path / f"processed/site_{client}/data", ".csv", client)
-        save(tmp_path / f"raw/site_{client}/data", ".xlsx", client)
+        save(tmp_path / own.format(f"site_{client}") / "data", ".csv", client)
+        save(tmp_path / copy.format(f"site_{client}") / "data", ".xlsx", client)
     assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
 
 
-@pytest.mark.parametrize(
-    "folders",
-    [("site_1/export", "site_2/export"), ("north/site_1", "north/site_2", "south/site_1")],
-)
-def test_a_workbook_in_a_folder_of_the_same_name_is_another_clients(folders, tmp_path):
+def save_the_last_as_a_workbook(root, folders):
     for client, folder in zip(CLIENTS, folders, strict=False):
-        save(tmp_path / folder / "data", ".xlsx" if folder == folders[-1] else ".csv", client)
-    *_, last = owners(build(tmp_path, GIVEN))
-    assert last == [list(CLIENTS)[len(folders) - 1]]
+        save(root / folder / "data", ".xlsx" if folder == folders[-1] else ".csv", client)
+
+
+@pytest.mark.parametrize(
+    "folders", [("a/export", "b/export"), ("a_clean", "b_clean", "c_clean"), ("a_final", "b", "c")]
+)
+def test_a_workbook_in_a_folder_of_its_own_is_another_clients(folders, tmp_path):
+    save_the_last_as_a_workbook(tmp_path, folders)
+    assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]][: len(folders)]
+
+
+def test_a_workbook_that_may_be_a_copy_or_a_client_is_refused(tmp_path):
+    save_the_last_as_a_workbook(tmp_path, ("north/site_1", "north/site_2", "south/site_1"))
+    with pytest.raises(hpcfl.InputError, match=r"could be a copy of north/site_1/data\.csv"):
+        build(tmp_path, GIVEN)
 
 
 def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
@@ -476,7 +487,10 @@ def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
         ("{};0,5", "{0},{0}07", "row no.,label", [107]),
         ("{};0,5", "{0},{0}07", "Unnamed: 0,label", [107]),
         ("{};0,5", "{}07,5", "price, net", [107.5]),
+        ("{};0,5", "{0},{0}07", "id, label", [107]),
         ("{};0,5", "{}07,5", "PM2,5", [107.5]),
+        ("{};0,5", "{}07,5", "PM 2,5", [107.5]),
+        ("{};0,5", "{}07,5", "Preis,€", [107.5]),
         ("{};0,5", "{}07,5", "Preis (EUR,netto)", [107.5]),
         ("{} 1", "{}07,7", "", [107, 7]),
         ("{};1", "{}07,5", "", [107.5]),

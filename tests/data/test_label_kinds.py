@@ -224,7 +224,7 @@ def test_mask_files_are_matched_by_name(image, mask, tmp_path):
 
 
 def test_an_empty_grey_mask_goes_with_masks_that_have_a_palette(tmp_path):
-    coloured = with_palette(MASK, [0, 0, 0, *(noise(765) | 1).tolist()])
+    coloured = with_palette(MASK, [0, 0, 0, 255, 0, 0, *[0] * 762])
     for k in range(5):
         mask = picture(coloured if k else 0 * MASK)
         write(tmp_path, {f"images/{k}.png": picture(MASK), f"masks/{k}.png": mask})

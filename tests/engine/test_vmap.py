@@ -375,6 +375,20 @@ def test_a_random_partner_in_the_batch_is_not_stacked(descending, tmp_path):
     assert features_in_training(tmp_path, body)[0].config["engine"]["runner"] == "loop"
 
 
+def test_a_modules_own_autocast_is_followed(tmp_path):
+    kinds = set()
+
+    def body(m, h, lengths):
+        with torch.autocast("cpu"):
+            mixed = m.mix(h)
+        kinds.add((h.dtype, mixed.dtype))
+        return mean_of(mixed.to(h.dtype), lengths)
+
+    build = on_tokens(body, mix=lambda: nn.Linear(4, 4))
+    product(tmp_path, build, "texts", "engine.precision=float32")
+    assert {mixed for given, mixed in kinds if given == torch.float32} == {torch.bfloat16}
+
+
 def test_a_warning_that_python_shows_once_does_not_come_at_every_step(tmp_path):
     def body(m, h, lengths):
         warnings.warn("old-fashioned", stacklevel=1)

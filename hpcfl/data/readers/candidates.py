@@ -22,11 +22,8 @@ from hpcfl.errors import InputError
 
 PLAINLY_DATA = (*ARRAYS, ".json", ".csv", ".tsv", ".tab")
 """Tables with other suffixes count where there are none of these, or as further clients."""
-_STAGE = re.compile(
-    r"(.*[\W_])?(raw|original|(pre)?processed|prepared|clean(ed)?|final|converted|[ct]sv)s?"
-    r"([\W_]?(data|files))?"
-)
-"""A folder that tells what was done to a file, and not whose it is."""
+_STAGE = re.compile(r"raw|originals?|(pre)?processed|prepared|clean(ed)?|final|converted|[ct]sv")
+"""In a folder's name, such a word tells what was done to a file, and not whose it is."""
 
 
 def data_files(origin: str, tree: Tree, reading: Reading) -> list[str]:
@@ -82,7 +79,8 @@ def _with_tables_alike(
 ) -> list[str]:
     """One hospital sends a CSV file and the next a workbook. But `heart_raw.xlsx` beside
     `heart.csv` is a copy, and joining it would train on test rows."""
-    if not (others := _without_namesakes(others, files)):
+    copies, doubtful = _namesakes(others, files)
+    if not (others := [other for other in others if other not in copies]):
         return files
     from hpcfl.data.readers.tables import column_names
 
@@ -100,6 +98,11 @@ def _with_tables_alike(
                 f"If they are no copies, save them as {suffix_of(files[0])}"
             )
         alike = needed
+    elif unsure := [name for name in alike if name in doubtful]:
+        raise InputError(
+            f"{tree[unsure[0]]} could be a copy of {doubtful[unsure[0]]}, or another client's "
+            f"data; move it away if it is a copy, and otherwise save it as {suffix_of(files[0])}"
+        )
     joined = named_for_splits(sorted([*files, *alike]))
     if not (added := some(sorted(set(joined) - set(files)), 5)):
         return files
@@ -108,24 +111,33 @@ def _with_tables_alike(
     return joined
 
 
-def _without_namesakes(others: list[str], files: list[str]) -> list[str]:
-    """Less those that are named after one of the files, or the other way round."""
-    named = [posixpath.split(without_suffix(name).casefold()) for name in files]
+def _namesakes(others: list[str], files: list[str]) -> tuple[set[str], dict[str, str]]:
+    """Those that are named after one of the files, or the other way round.
+
+    First come the copies, and then each that may be a copy or another client's, with that file.
+    """
+    named = {name: _place_and_stem(name) for name in files}
     # Where each client's folder has a file of one name, the folder tells whose it is.
-    alike = len({stem for _, stem in named}) == 1 and "/" in files[0]
-
-    def is_namesake(other: str) -> bool:
-        place, name = posixpath.split(without_suffix(other).casefold())
-        for folder, stem in named:
+    alike = len({stem for _, stem in named.values()}) == 1 and "/" in files[0]
+    common = set.intersection(*(folders for folders, _ in named.values())) if files else set()
+    copies, doubtful = set(), {}
+    for other in others:
+        place, name = _place_and_stem(other)
+        for file, (folders, stem) in named.items():
             short, long = sorted((stem, name), key=len)
-            if long.startswith(short) and not long[len(short) :][:1].isalnum():
-                usual = alike or take_split(stem)[0] in ("", "data")
-                if not usual or _owning_folders(folder) <= _owning_folders(place):
-                    return True
-        return False
+            if not long.startswith(short) or long[len(short) :][:1].isalnum():
+                continue
+            usual = alike or take_split(stem)[0] in ("", "data")
+            telling = folders - common
+            matches = telling <= place and any(take_split(folder)[0] for folder in telling)
+            if not usual or folders <= place or (matches and place <= folders):
+                copies.add(other)
+            elif matches:
+                doubtful[other] = file
+    return copies, {other: file for other, file in doubtful.items() if other not in copies}
 
-    return [other for other in others if not is_namesake(other)]
 
-
-def _owning_folders(path: str) -> set[str]:
-    return {folder for folder in path.split("/") if folder and not _STAGE.fullmatch(folder)}
+def _place_and_stem(path: str) -> tuple[set[str], str]:
+    *folders, stem = without_suffix(path).casefold().split("/")
+    words = ([w for w in re.split(r"[\W_]+", f) if not _STAGE.fullmatch(w)] for f in folders)
+    return {"_".join(own) for own in words} - {"", "data", "files"}, stem

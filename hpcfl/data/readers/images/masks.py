@@ -134,7 +134,7 @@ def _note_turned(pairs: list[tuple[File, File]], reading: Reading) -> None:
 def _plan_values(files: list[File], reading: Reading) -> Callable[[Image.Image], np.ndarray]:
     """One way for all the files, so that a value means the same in each."""
     modes, grey, lossy, palette = set[str](), True, False, set[tuple[int, ...]]()
-    has_empty = False
+    has_empty, starts_black = False, True
     for file in files:
         with opened(file) as mask:
             if mask.format == "TIFF" and getattr(mask, "is_animated", False):
@@ -146,13 +146,14 @@ def _plan_values(files: list[File], reading: Reading) -> Callable[[Image.Image],
             lossy |= mask.format == "JPEG"
             if mask.mode == "P":
                 colours = [*(mask.getpalette() or ()), *[0] * 768]
+                starts_black &= not any(colours[:3])
                 used = np.unique(np.asarray(mask)).tolist()
                 palette.update((k, *colours[3 * k : 3 * k + 3]) for k in used)
             if grey and not is_grey(mask):
                 pixels = np.asarray(mask.convert("RGB"))
                 grey = bool((pixels == pixels[..., :1]).all())
     # An empty grey mask is black, and goes with a palette only if its 0 is black too.
-    if has_empty and any((place == 0) == any(colour) for place, *colour in palette):
+    if has_empty and not starts_black:
         modes.add("L")
     if lossy and (numbered := next(filter(_holds_numbers, files), None)):
         raise InputError(

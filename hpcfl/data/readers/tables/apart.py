@@ -35,7 +35,7 @@ from hpcfl.data.words import Words, as_category, key
 from hpcfl.errors import InputError
 
 _OPTION = {"y": "label", "client": "client"}
-_ONE_NAME = re.compile(r'"[^"]*"|\([^)]*\)|\[[^]]*]|[^\W\d_]\d+,\d+')
+_ONE_NAME = re.compile(r'"[^"]*"|\([^)]*\)|\[[^]]*]|(?<!Unnamed: )\d,\d')
 """Where a header's comma belongs to the name: in quotes, in brackets, or as in `PM2,5`."""
 
 
@@ -93,8 +93,12 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
             return "tab"
         if sheet.separator != "comma" or features.separator == "comma":
             return sheet.separator
-    parts_names = re.search(r",\S", _ONE_NAME.sub("name", first)) and not is_number(first)
-    if first.startswith(",") or (parts_names and reading.labels.kind != "sets"):  # A header tells.
+    # A header tells, if its comma lies between two names.
+    usual = {*map(key, first.split(","))} & {"id", "index", *ROLES["y"], *ROLES["client"]}
+    parts_names = usual or re.search(r",\w", _ONE_NAME.sub("name", first))
+    if first.startswith(",") or (
+        parts_names and not is_number(first) and reading.labels.kind != "sets"
+    ):
         return "comma"
     if reading.options.decimal == "," or _has_decimal_commas(features):
         reading.note(f"{file.name} is read as one column, so its commas do not part values")
