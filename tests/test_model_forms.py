@@ -89,6 +89,17 @@ def test_the_head_is_the_layer_that_made_the_output_not_the_last(after, tmp_path
     assert torch.equal(weights["head.weight"], start["head.weight"])
 
 
+def test_a_gate_is_no_rival_to_the_head(tmp_path):
+    def logits(model, x):
+        return model.head(model.body(x) * model.gate(x).sigmoid())
+
+    def build(shape, classes):
+        layers = {"body": nn.Linear(6, 5), "gate": nn.Linear(6, 1), "head": nn.Linear(5, classes)}
+        return module(lambda m, x: ((z := logits(m, x)), z.softmax(1)), **layers)
+
+    trains_as(tmp_path, build, logits)
+
+
 def test_features_as_wide_as_the_classes_are_not_taken_for_the_output(tmp_path):
     def logits(model, x):
         return F.pad(of_head(model, x), (1, 0))

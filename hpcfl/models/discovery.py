@@ -163,7 +163,8 @@ def _path(
         own = [(tensor, names) for tensor, names in layers if names]
         last = [tensor for tensor, names in own if made[-1][0] in names]
         # Another member may be an earlier layer's logits, scaled.
-        return last if len(own) == sum(logits is not None for _, logits in made) == 1 else tensors
+        rivals = [t for _, t in made if t is not None and (network.outputs < 3 or fits(t))]
+        return last if len(own) == 1 and len(rivals) < 2 else tensors
 
     return (
         ()

@@ -442,7 +442,15 @@ def test_clients_may_keep_their_files_in_folders_of_one_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "copy"), [("processed/{}", "raw/{}"), ("interim/{}", "raw/{}"), ("{}/export", "{}")]
+    ("own", "copy"),
+    [
+        ("processed/{}", "raw/{}"),
+        ("interim/{}", "raw/{}"),
+        ("{}_processed_data", "{}_raw"),
+        ("{}_csv", "{}_excel"),
+        ("ProcessedData/{}", "RawData/{}"),
+        ("{}/export", "{}"),
+    ],
 )
 def test_a_folder_of_raw_copies_beside_the_processed_ones_is_passed_over(own, copy, tmp_path):
     for client in CLIENTS:
@@ -462,6 +470,13 @@ def save_the_last_as_a_workbook(root, folders):
 def test_a_workbook_in_a_folder_of_its_own_is_another_clients(folders, tmp_path):
     save_the_last_as_a_workbook(tmp_path, folders)
     assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]][: len(folders)]
+
+
+def test_workbooks_of_another_split_are_no_copies(tmp_path):
+    for client in CLIENTS:
+        save(tmp_path / f"train/site_{client}/data", ".csv", client)
+        save(tmp_path / f"test/site_{client}/data", ".xlsx", client, True)
+    assert owners(build(tmp_path, GIVEN)) == [[1], [2], [10]]
 
 
 def test_a_workbook_that_may_be_a_copy_or_a_client_is_refused(tmp_path):
@@ -488,6 +503,8 @@ def test_only_the_lacking_split_is_taken_from_another_format(tmp_path):
         ("{};0,5", "{0},{0}07", "Unnamed: 0,label", [107]),
         ("{};0,5", "{}07,5", "price, net", [107.5]),
         ("{};0,5", "{0},{0}07", "id, label", [107]),
+        ("{};0,5", "{}07,5", "target", [107.5]),
+        ("{};0,5", "{}07,5", "target, EUR", [107.5]),
         ("{};0,5", "{}07,5", "PM2,5", [107.5]),
         ("{};0,5", "{}07,5", "PM 2,5", [107.5]),
         ("{};0,5", "{}07,5", "Preis,€", [107.5]),

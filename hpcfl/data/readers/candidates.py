@@ -22,7 +22,10 @@ from hpcfl.errors import InputError
 
 PLAINLY_DATA = (*ARRAYS, ".json", ".csv", ".tsv", ".tab")
 """Tables with other suffixes count where there are none of these, or as further clients."""
-_STAGE = re.compile(r"raw|originals?|(pre)?processed|prepared|clean(ed)?|final|converted|[ct]sv")
+_STAGE = re.compile(
+    r"(raw|originals?|(pre)?processed|prepared|clean(ed)?|final|converted|[ct]sv|excel|xlsx?)?"
+    r"(data|files)?"
+)
 """In a folder's name, such a word tells what was done to a file, and not whose it is."""
 
 
@@ -132,7 +135,7 @@ def _namesakes(others: list[str], files: list[str]) -> tuple[set[str], dict[str,
             matches = telling <= place and any(take_split(folder)[0] for folder in telling)
             if not usual or folders <= place or (matches and place <= folders):
                 copies.add(other)
-            elif matches:
+            elif matches and len({split_of(other), split_of(file)} - {None}) < 2:
                 doubtful[other] = file
     return copies, {other: file for other, file in doubtful.items() if other not in copies}
 
@@ -140,4 +143,4 @@ def _namesakes(others: list[str], files: list[str]) -> tuple[set[str], dict[str,
 def _place_and_stem(path: str) -> tuple[set[str], str]:
     *folders, stem = without_suffix(path).casefold().split("/")
     words = ([w for w in re.split(r"[\W_]+", f) if not _STAGE.fullmatch(w)] for f in folders)
-    return {"_".join(own) for own in words} - {"", "data", "files"}, stem
+    return {"_".join(own) for own in words} - {""}, stem

@@ -94,7 +94,8 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
         if sheet.separator != "comma" or features.separator == "comma":
             return sheet.separator
     # A header tells, if its comma lies between two names.
-    usual = {*map(key, first.split(","))} & {"id", "index", *ROLES["y"], *ROLES["client"]}
+    opening, *later = map(key, first.split(","))
+    usual = later and (opening in ("id", "index") or later[-1] in (*ROLES["y"], *ROLES["client"]))
     parts_names = usual or re.search(r",\w", _ONE_NAME.sub("name", first))
     if first.startswith(",") or (
         parts_names and not is_number(first) and reading.labels.kind != "sets"
