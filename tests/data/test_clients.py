@@ -529,6 +529,19 @@ def test_a_file_of_labels_may_have_its_own_separator(x, y, header, expected, tmp
     assert np.concatenate(first).ravel().tolist() == expected
 
 
+def test_labels_that_could_be_one_number_or_two_are_refused_and_the_remedies_work(tmp_path):
+    def labels(folder, header, row):
+        x, y = ("\n".join(form.format(k) for k in range(1, 11)) for form in ("{};1", row))
+        write(tmp_path / folder, {"X.txt": x, "y.txt": f"{header}\n{y}"})
+        store = build(tmp_path / folder, categorical=False)
+        return min(whole(store, split, "y").min() for split in ("train", "test"))
+
+    with pytest.raises(hpcfl.InputError, match="107,5 could be one number or two"):
+        labels("either", "target, EUR", "{}07,5")
+    assert labels("one", "target EUR", "{}07,5") == 107.5
+    assert labels("two", "target; EUR", "{}07;5") == 107
+
+
 def test_owners_may_lie_beside_the_splits_folders(tmp_path):
     for split in ("train", "test"):
         (tmp_path / split).mkdir()

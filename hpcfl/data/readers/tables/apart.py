@@ -83,7 +83,7 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
     if suffix_of(file.name) in (*PARQUET, *WORKBOOKS):
         return "auto"
     with open_text(file) as text:
-        first = text.readline().strip()
+        first, second = text.readline().strip(), text.readline().strip()
     with open_sheet(file, reading.aside().but(header=False, separator="auto")) as sheet:
         if len(sheet.names) == 1:
             return {",": "comma", ";": "semicolon"}.get(first[-1:], "tab")
@@ -106,6 +106,12 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
         return "tab"
     if is_number(first):
         return "tab" if features.separator == "semicolon" else "comma"
+    could_be_decimals = features.separator == "semicolon" and re.fullmatch(r"-?\d+,\d+", second)
+    if could_be_decimals and "," in first and reading.labels.kind != "sets":
+        raise InputError(
+            f"{file}: {second} could be one number or two, since the header has a comma; if it is "
+            "one, take the comma out of the header, and otherwise part the columns by semicolons"
+        )
     return "comma" if "," in first else "tab"
 
 
