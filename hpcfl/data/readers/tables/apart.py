@@ -93,13 +93,7 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
             return "tab"
         if sheet.separator != "comma" or features.separator == "comma":
             return sheet.separator
-    # A header tells, if its comma lies between two names.
-    opening, *later = map(key, first.split(","))
-    usual = later and (opening in ("id", "index") or later[-1] in (*ROLES["y"], *ROLES["client"]))
-    parts_names = usual or re.search(r",\w", _ONE_NAME.sub("name", first))
-    if first.startswith(",") or (
-        parts_names and not is_number(first) and reading.labels.kind != "sets"
-    ):
+    if first.startswith(",") or (reading.labels.kind != "sets" and _names_several(first)):
         return "comma"
     if reading.options.decimal == "," or _has_decimal_commas(features):
         reading.note(f"{file.name} is read as one column, so its commas do not part values")
@@ -113,6 +107,15 @@ def _separator(file: File, features: Sheet, reading: Reading) -> str:
             "one, take the comma out of the header, and otherwise part the columns by semicolons"
         )
     return "comma" if "," in first else "tab"
+
+
+def _names_several(line: str) -> bool:
+    """Whether it is a header with a comma between two names."""
+    opening, *later = map(key, line.split(","))
+    if not later or is_number(line):
+        return False
+    usual = opening in ("id", "index") or later[-1] in (*ROLES["y"], *ROLES["client"])
+    return usual or bool(re.search(r",\w", _ONE_NAME.sub("name", line)))
 
 
 def _has_decimal_commas(sheet: Sheet) -> bool:
