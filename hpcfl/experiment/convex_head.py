@@ -1,7 +1,7 @@
 """Solve a Linear head on standardised features: `mean loss + l2 / 2 * ‖W‖²`, by L-BFGS."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class HeadLoss:
     """Whether the run has the native kernels."""
 
     def mean(self, outputs: Tensor, samples: Samples) -> Tensor:
-        return mean_loss(self.task, self.finish(outputs), _Double(samples))
+        return mean_loss(self.task, self.finish(outputs), samples)
 
 
 class ConvexHead:
@@ -55,7 +55,7 @@ class ConvexHead:
             variances, axes = torch.linalg.eigh((x.T @ x / len(x)).cpu())
             self._axes, self._variances = axes.to(x.device), variances.clamp(min=0).to(x.device)
             x = x @ self._axes
-        self._rows = replace(train, arrays={**train.arrays, "x": x})
+        self._rows = train.in_float64(x)
         counts = [self._count(piece) for piece in self._pieces()]
         self._shares = [count / (sum(counts) or 1) for count in counts]
         self._weights = x.new_zeros(x.shape[1] + 1, loss.outputs)  # The last row is the bias.
@@ -136,20 +136,3 @@ class ConvexHead:
     def _count(self, piece: FeatureRows) -> float:
         counts = prediction_counts(self._head_loss.task, piece.samples())
         return len(piece) if counts is None else float(counts.sum())
-
-
-@dataclass(frozen=True)
-class _Double(Mapping[str, Tensor]):
-    """Some losses refuse labels of another precision than the outputs'."""
-
-    samples: Samples
-
-    def __getitem__(self, name: str) -> Tensor:
-        array = self.samples[name]
-        return array.double() if array.is_floating_point() else array
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.samples)
-
-    def __len__(self) -> int:
-        return len(self.samples)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -36,8 +36,18 @@ class FeatureRows:
         """For a task, which gets the model's input if it asks for `x`."""
         return _WithInput(self.arrays, lambda: self.read(self.places))
 
+    def in_float64(self, features: Tensor) -> "FeatureRows":
+        """With these features in the place of its own."""
+        arrays = in_float64({**self.arrays, "x": features})
+        return replace(self, arrays=arrays, read=lambda places: in_float64(self.read(places)))
+
     def pieces(self, size: int) -> Iterator["FeatureRows"]:
         return (self[at : at + size] for at in range(0, len(self), size))
+
+
+def in_float64(samples: Samples) -> Samples:
+    """Some losses refuse labels of another precision than the outputs'."""
+    return {name: a.double() if a.is_floating_point() else a for name, a in samples.items()}
 
 
 class _WithInput(Mapping[str, Tensor]):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,16 +17,15 @@ from hpcfl.data.store import Store
 from hpcfl.engine import evaluation
 from hpcfl.engine.feed import Feed
 from hpcfl.engine.hardware import Hardware
-from hpcfl.engine.optimizer import Optimizer
 from hpcfl.engine.pooled import added_metrics
 from hpcfl.engine.tally import Tally
-from hpcfl.errors import DivergedError, HpcflError, InputError, is_out_of_memory
+from hpcfl.errors import DivergedError, InputError
 from hpcfl.experiment.convex_head import HeadLoss
 from hpcfl.experiment.feature_rows import FeatureRows
 from hpcfl.experiment.linear_probe import CHOSEN_L2, LinearProbe, every_fifth
 from hpcfl.experiment.target_head import TargetHead
+from hpcfl.experiment.target_steps import TargetSteps
 from hpcfl.experiment.target_trial import TargetTrial, try_highest_token
-from hpcfl.heartbeat import beat
 from hpcfl.keys import generator, key
 from hpcfl.models.cut import CUT_HEAD
 from hpcfl.models.discovery import blaming_the_model
@@ -36,13 +35,10 @@ from hpcfl.models.new_head import calling_with
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
 from hpcfl.newer import member
-from hpcfl.parts.checks import mean_loss
 from hpcfl.parts.class_weights import with_class_weights
 from hpcfl.parts.tasks import Samples, Task
 from hpcfl.stacking.plain import one_value_rule
 
-Forward = Callable[[np.ndarray], tuple[Tensor, Samples]]
-"""From places among the training samples to their outputs and their arrays."""
 Scores = dict[str, float]
 
 
@@ -93,7 +89,7 @@ class Target:
         try_highest_token(network, self._feeds.values(), place)
         outputs = task.outputs(store.shapes, store.class_count)
         self.added = added_metrics(task, metrics, store.class_count, outputs)
-        self._trained_task = with_class_weights(
+        trained_task = with_class_weights(
             task,
             options.class_weights,
             f"finetune.class_weights, on {place}",
@@ -102,6 +98,7 @@ class Target:
             (hardware.device, hardware.dtype),
         )
         sizes = {name: len(rows) for name, rows in self._rows.items()}
+        self._steps = TargetSteps(options, trained_task, sizes["train"], seed, place)
         with blaming_the_model(f"on the samples of {place}"), seeded(0, hardware.device):
             two, mode = (
                 self._read(np.arange(2) % sizes["train"]),
@@ -115,7 +112,7 @@ class Target:
             self._probe = None
             if options.optimizer == "lbfgs":
                 self._head = replace(self._head, continues=False)
-                self._probe = self._linear_probe(store)
+                self._probe = self._linear_probe(store, trained_task)
                 self._probe.check(two)
             trial = TargetTrial(
                 network, self._head, task, self._read, sizes, options.batch_size, place
@@ -166,7 +163,7 @@ class Target:
             )
         return Finetuned(scores, weights, tally, warnings)
 
-    def _linear_probe(self, store: Store) -> LinearProbe:
+    def _linear_probe(self, store: Store, trained_task: Task) -> LinearProbe:
         if not self._on_rows:
             dense = member(self._task, "dense")
             remedy = "use another optimiser" if dense else "name a module in finetune.layer"
@@ -182,7 +179,7 @@ class Target:
             held_out = every_fifth(order, labels)
         head = self._head.make(self._network)
         finish, native = self._finish(head), self._hardware.native
-        loss = HeadLoss(self._trained_task, len(head.weight), finish, self._at_once(), native)
+        loss = HeadLoss(trained_task, len(head.weight), finish, self._at_once(), native)
         return LinearProbe(loss, self._task, strengths, held_out, self._place)
 
     def _read(self, places: np.ndarray | slice, split: str = "train") -> Samples:
@@ -239,7 +236,7 @@ class Target:
             l2, warnings = self._probe.fit(head, train, splits.get("validation"), score)
             chosen = {CHOSEN_L2: l2}
         else:
-            self._fit(head, list(head.parameters()), forward)
+            self._steps.fit(head, list(head.parameters()), forward)
             chosen, warnings = {}, []
         tallies = {"test": tally}
         scores = _named({name: score(rows, tallies.get(name)) for name, rows in splits.items()})
@@ -270,7 +267,7 @@ class Target:
             width = samples["x"].shape[1] if network.inputs.ragged else None
             return network.calling.finish(head(kept["train"]["x"][put(places), :width])), samples
 
-        self._fit(head, list(head.parameters()), forward)
+        self._steps.fit(head, list(head.parameters()), forward)
         return self._score(network, tally)
 
     def _train_all(self, weights: dict[str, Tensor], tally: Tally) -> Scores:
@@ -284,7 +281,7 @@ class Target:
 
         network.train()
         with one_value_rule(network):
-            self._fit(network.module, in_head, forward)
+            self._steps.fit(network.module, in_head, forward)
         for name, tensor in network.module.state_dict(keep_vars=True).items():
             frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
             weights[name] = tensor.detach() if frozen else tensor.detach().to("cpu", copy=True)
@@ -302,52 +299,6 @@ class Target:
         )
         tallies = {"test": tally}
         return _named({k: score(feed, tally=tallies.get(k)) for k, feed in held_out.items()})
-
-    @torch.enable_grad()
-    def _fit(self, model: nn.Module, head: list[nn.Parameter], forward: Forward) -> None:
-        options, in_head = self._options, {id(p) for p in head}
-        parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        groups = [
-            (
-                Optimizer(options.optimizer, lr, options.momentum, options.weight_decay),
-                lr,
-                [name for name, p in parameters.items() if (id(p) in in_head) == is_head],
-            )
-            for lr, is_head in ((options.lr, True), (options.features_lr, False))
-        ]
-        for share, places in self._batches():
-            gradients = self._gradients(parameters, forward, places)
-            for optimizer, lr, names in groups:
-                optimizer.lr = lr * share
-                optimizer.step(parameters, {name: gradients[name] for name in names})
-            beat()
-        if not all(p.isfinite().all() for p in parameters.values()):
-            raise DivergedError(f"fine-tuning on {self._place} diverged; lower finetune.lr")
-
-    def _gradients(
-        self, parameters: dict[str, nn.Parameter], forward: Forward, places: np.ndarray
-    ) -> dict[str, Tensor]:
-        try:
-            loss = mean_loss(self._trained_task, *forward(places))
-            found = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            raise HpcflError(
-                f"out of memory while fine-tuning on {self._place}; lower finetune.batch_size"
-            ) from error
-        return dict(zip(parameters, found, strict=True))
-
-    def _batches(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Each with the share of the full rates that its step takes."""
-        samples, size = len(self._rows["train"]), self._options.batch_size
-        steps = math.ceil(samples / size)
-        rising = steps * (self._options.warmup or 0) or 1
-        for epoch in range(self._options.epochs or max(20, math.ceil(500 / steps))):
-            order = generator(self._seed, "finetune", epoch).permutation(samples)
-            batches = np.split(order, range(size, samples, size))
-            for step, places in enumerate(batches, 1 + epoch * steps):
-                yield min(1.0, step / rising), places
 
     def _few(self, store: Store, shots: int) -> np.ndarray:
         if store.classes is None or member(self._task, "labels") != "as given":

@@ -10,7 +10,7 @@ from torch import nn
 
 from hpcfl.errors import DivergedError, HpcflError, InputError, locate
 from hpcfl.experiment.convex_head import ConvexHead, HeadLoss
-from hpcfl.experiment.feature_rows import FeatureRows
+from hpcfl.experiment.feature_rows import FeatureRows, in_float64
 from hpcfl.parts.tasks import Samples, Task
 
 CHOSEN_L2 = "head_l2"
@@ -45,7 +45,7 @@ class LinearProbe:
         x = samples["x"]
         outputs = torch.zeros(len(x), self.loss.outputs, dtype=torch.float64, device=x.device)
         try:
-            self.loss.mean(outputs, samples)
+            self.loss.mean(outputs, in_float64(samples))
         except HpcflError:
             raise
         except Exception as error:

@@ -1,6 +1,6 @@
 """A model cut off at one of its layers, whose output is then a row of features for each sample."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,9 +58,7 @@ class Cut:
     def features(self, network: Network, samples: Mapping[str, Tensor]) -> Tensor:
         """[samples, features]"""
         output = self.output(network.module, samples["x"], network.calling.further(samples))
-        if self.positions is None:
-            return output.reshape(len(output), -1)
-        return self.mean(output, ~from_lengths("padding_mask", samples))
+        return self.rows(output, lambda: ~from_lengths("padding_mask", samples))
 
     def output(self, module: nn.Module, x: Tensor, further: Mapping[str, Any]) -> Tensor:
         """The layer's, in a call of the module. Of several tensors, it is the first."""
@@ -87,9 +85,11 @@ class Cut:
             )
         return output
 
-    def mean(self, output: Tensor, real: Tensor) -> Tensor:
-        """`real` is [samples, positions], and false at the padding."""
-        assert self.positions is not None
+    def rows(self, output: Tensor, tokens: Callable[[], Tensor]) -> Tensor:
+        """[samples, features]. `tokens` gives [samples, positions], and false at the padding."""
+        if self.positions is None:
+            return output.reshape(len(output), -1)
+        real = tokens()
         output = output.movedim(self.positions, 1).reshape(*real.shape, -1)
         return output.where(real[..., None], 0).sum(1) / real.sum(1, True).clamp(min=1)
 
@@ -106,9 +106,7 @@ class CutModel(nn.Module):
         x, *rest = args or [further.pop(next(k for k in further if k not in names))]
         further |= dict(zip(names[: len(rest)], rest, strict=True))
         output = self._cut.output(self.body, x, further)
-        if self._cut.positions is None:
-            return self.head(output.reshape(len(output), -1))
-        return self.head(self._cut.mean(output, self._real(x, further)))
+        return self.head(self._cut.rows(output, lambda: self._real(x, further)))
 
     def _real(self, x: Tensor, further: Mapping[str, Any]) -> Tensor:
         given = {name: value for name, value in further.items() if value is not None}

@@ -14,7 +14,7 @@ import torch
 import hpcfl
 import hpcfl.report
 from hpcfl.engine.hardware import Hardware
-from hpcfl.experiment import finetuning
+from hpcfl.experiment import finetuning, target_steps
 from hpcfl.runs.ledger import Ledger
 
 LOWERED = (
@@ -80,12 +80,12 @@ def test_a_sweeps_run_keeps_the_batch_sizes_that_it_is_listed_under(tmp_path):
 
 
 def test_fine_tuning_takes_the_advised_batch_size(tmp_path, monkeypatch):
-    def mean_loss(task, output, samples, real=finetuning.mean_loss):
+    def mean_loss(task, output, samples, real=target_steps.mean_loss):
         if len(output) > 8:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return real(task, output, samples)
 
-    monkeypatch.setattr(finetuning, "mean_loss", mean_loss)
+    monkeypatch.setattr(target_steps, "mean_loss", mean_loss)
     np.savez(tmp_path / "target.npz", **small.blobs(seed=1))
     settings = (f"target={tmp_path}/target.npz", "finetune.epochs=1")
     with pytest.raises(hpcfl.HpcflError, match=r"lower finetune\.batch_size"):
