@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import hpcfl
+from hpcfl.privacy.accounting import Accountant
 
 COMMON = {
     "model": {"name": "lenet"},
@@ -30,15 +31,18 @@ LONG_TAIL = CLIENTS | {
     "client": {"batch_size": 10, "lr": 0.01},
 }
 BUDGETS, SEEDS, TUNING_SEED = (1, 2, 8), [0, 1, 2], 3
+PRIOR_NOISES, DELTA = (10, 30), 1e-5
 
 
 def sweep(config: dict, source: dict, arms: dict, seeds: list[int], out: Path) -> dict[str, list]:
-    """Each arm's results."""
+    """Each arm's results, and the noise of a private one."""
     runs = hpcfl.sweep(
         COMMON | config, source=source, arms=arms, seeds=seeds, ranks=1, at_once=2, out=out
     )
     found = defaultdict(list)
     for row in runs.results():
+        if "epsilon" in row:
+            row["noise"] = hpcfl.load(out / row["folder"]).result["privacy"]["noise"]
         found[row["arm"]].append(row)
     return found
 
@@ -46,6 +50,10 @@ def sweep(config: dict, source: dict, arms: dict, seeds: list[int], out: Path) -
 def percent(rows: list[dict], name: str) -> str:
     values = [100 * row[name] for row in rows]
     return f"{np.mean(values):.1f} ± {np.std(values, ddof=1):.1f}"
+
+
+def noise_of(rows: list[dict]) -> str:
+    return f"noise {rows[0]['noise']}" if "noise" in rows[0] else ""
 
 
 def tuned(config: dict, root: Path, settings: dict[str, list[dict]], out: Path) -> list[str]:
@@ -60,7 +68,7 @@ def tuned(config: dict, root: Path, settings: dict[str, list[dict]], out: Path) 
     chosen = {row: settings[row][n] for row, n in best.items()}
     found = sweep(config, source, chosen, SEEDS, out / "final")
     return [
-        f"| {row} | {percent(found[row], 'source_accuracy')} | {setting} |"
+        f"| {row} | {percent(found[row], 'source_accuracy')} | {setting} | {noise_of(found[row])} |"
         for row, setting in chosen.items()
     ]
 
@@ -88,14 +96,19 @@ def long_tail(root: Path, out: Path) -> list[str]:
     for name, epsilon in [("plain", None), *((f"e{epsilon}", epsilon) for epsilon in BUDGETS)]:
         privacy = {"privacy": {"epsilon": epsilon, "clip": 0.1}} if epsilon else {}
         arms |= {f"{name}-fedavg": privacy, f"{name}-logit": privacy | {"loss": logit}}
-        for noise in (10, 30) if epsilon else ("exact",):
+        for noise in PRIOR_NOISES if epsilon else ("exact",):
             own = {"privacy": privacy["privacy"] | {"prior_noise": noise}} if epsilon else {}
             arms[f"{name}-prior-{noise}"] = own | {"loss": shared}
     source = {"dataset": "mnist", "root": root, "long_tail": 50}
-    return [
-        f"| {arm} | {percent(rows, 'client_accuracy_mean')} | {percent(rows, 'source_accuracy')} |"
+    lines = [
+        f"| {arm} | {percent(rows, 'client_accuracy_mean')} | {percent(rows, 'source_accuracy')} "
+        f"| {noise_of(rows)} |"
         for arm, rows in sweep(LONG_TAIL, source, arms, SEEDS, out).items()
     ]
+    for noise in PRIOR_NOISES:
+        alone = Accountant(noise, DELTA).spent(rates=np.array([1.0]), counts=np.array([1]))
+        lines.append(f"With noise {noise}, the prior alone has an epsilon of {alone:.4f}.")
+    return lines
 
 
 if __name__ == "__main__":

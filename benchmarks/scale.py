@@ -115,7 +115,8 @@ def states(folder: Path) -> None:
     for ranks in (1, 2):
         settings = "algorithm=scaffold rounds=30 server.participation=0.001"
         peaks = Measured(rows_of_features(folder, 100_000), settings, ranks).peaks
-        print(f"  {ranks} rank(s): {peaks[9]:.0f} MB after 10 rounds, {peaks[29]:.0f} after 30")
+        early, late = peaks[9], peaks[29]
+        print(f"  {ranks} rank(s): {early:.0f} MB after 10 rounds, {late - early:.0f} more by 30")
 
 
 def side_by_side(data: Path, settings: str) -> float:
@@ -172,6 +173,7 @@ def project(seconds_for_fifty: float) -> None:
 
 def many(folder: Path) -> None:
     settings = "model=lenet algorithm=fedgtst rounds=2 server.participation=0.1 engine.stack_size=3"
+    settings += " engine.kernels=torch"
     models = [Measured(device_data(folder), settings, ranks).model for ranks in (1, 32)]
     print(f"32 ranks give the same bits as one: {models[0] == models[1]}")
 
@@ -187,4 +189,4 @@ def run_sections(description: str, *functions: Callable[[Path], None]) -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, population, cohort, rounds, states, efficiency, many)
+    run_sections(__doc__, population, cohort, rounds, states, many, efficiency)
