@@ -1,0 +1,72 @@
+"""Run the reduced transfer benchmark in two stages, with the rules of examples/transfer_rules.py.
+
+python benchmarks/papers/transfer.py choose OUT [OVERRIDE...]
+python benchmarks/papers/keep.py transfer-choice OUT
+python benchmarks/papers/transfer.py confirm OUT2 [OVERRIDE...]
+python benchmarks/papers/keep.py transfer OUT2
+
+`choose` tries every setting on one pair and one seed. `confirm` reads its kept runs, and takes
+each method's best setting at each depth to fresh seeds on all four pairs.
+"""
+
+import sys
+import tomllib
+from pathlib import Path
+
+import pandas
+
+import hpcfl
+
+HERE = Path(__file__).parent
+RECIPE = "transfer-reduced"
+RULES = {
+    "dropout": ("FeatureDropout", "algorithm.share", "0.1,0.3,0.5"),
+    "reconstruction": ("Reconstruction", "algorithm.strength", "0.3,1,3"),
+    "negatives": ("Negatives", "algorithm.share", "0.03,0.1,0.5"),
+}
+SEEDS, FURTHER_SEEDS = "0..2", "3..7"
+
+
+def tuned_options() -> dict[str, str]:
+    """The one option that each arm varies."""
+    recipe = Path(hpcfl.__file__).parent / "recipes" / f"{RECIPE}.toml"
+    arms = tomllib.loads(recipe.read_text())["sweep"]["arms"]
+    built_in = {arm: pandas.json_normalize(table["grid"]).columns[0] for arm, table in arms.items()}
+    return built_in | {arm: option for arm, (_, option, _) in RULES.items()}
+
+
+def chosen() -> pandas.DataFrame:
+    """By depth and arm: the run with the best validation score."""
+    runs = pandas.read_csv(HERE / "results" / "transfer-choice.csv")
+    ranked = runs.sort_values("target_validation_accuracy", ascending=False, kind="stable")
+    return ranked.groupby(["finetune.layer", "arm"], sort=False).head(1)
+
+
+def candidates(layer: str) -> list[str]:
+    """The federated arms that get further seeds: the best, and the best that is built in."""
+    arms = chosen().query("`finetune.layer` == @layer and arm != 'centralised'").arm
+    return list(dict.fromkeys([arms.iloc[0], next(arm for arm in arms if arm not in RULES)]))
+
+
+def sweep(out: str, *overrides: str, only: list[str] | tuple[()] = ()) -> None:
+    file = HERE.parents[1] / "examples" / "transfer_rules.py"
+    rules = [f"{arm}:algorithm={file}:{name}" for arm, (name, *_) in RULES.items()]
+    hpcfl.sweep(RECIPE, *rules, *overrides, only=only, out=out)
+
+
+def choose(out: str, *overrides: str) -> None:
+    grids = [f"{arm}:{option}={values}" for arm, (_, option, values) in RULES.items()]
+    pair = "source=mnist", "target=mnist-m"
+    sweep(out, *grids, *pair, "seed=100", "finetune.floor=false", *overrides)
+
+
+def confirm(out: str, *overrides: str) -> None:
+    for layer, runs in chosen().groupby("finetune.layer"):
+        settings = [f"finetune.layer={layer}", *(runs.arm + ":" + runs.setting)]
+        sweep(out, *settings, f"seed={SEEDS}", *overrides)
+        further = ["fedavg", *candidates(layer)]
+        sweep(out, *settings, f"seed={FURTHER_SEEDS}", *overrides, only=further)
+
+
+if __name__ == "__main__":
+    {"choose": choose, "confirm": confirm}[sys.argv[1]](*sys.argv[2:])
