@@ -1,7 +1,7 @@
 """Three rules that might make an image model's features transfer better than FedAvg's.
 
-hpcfl run demo rounds=10 --out runs/negatives \
-    algorithm.name=examples/transfer_rules.py:Negatives algorithm.share=0.5
+hpcfl run source.dataset=digits input.mean=0.5 input.std=0.5 rounds=20 --out runs/negatives \
+    algorithm.name=examples/transfer_rules.py:Negatives algorithm.share=0.1
 
 Each tries to keep the features from holding only what the source's classes need.
 """

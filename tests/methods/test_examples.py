@@ -208,3 +208,47 @@ def test_of_fedgtsts_readings_only_the_built_in_one_is_the_built_in_method(tmp_p
     assert small.distance(built_in.weights(), run("norms-at-start").weights()) < 1e-12
     plain_guide, guide = (run(r, xi=0).metrics[-1]["guide_norm"] for r in (None, "penalty-in-norm"))
     assert guide == pytest.approx(plain_guide)
+
+
+def flat_images(input_shape, classes):
+    layers = (
+        torch.nn.Flatten(),
+        torch.nn.Linear(512, 5),
+        torch.nn.Tanh(),
+        torch.nn.Linear(5, classes),
+    )
+    return problems.fixed(torch.nn.Sequential(*layers))
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "sign", "strength"),
+    [("Negatives", {"share": 1}, -1, 0), ("Reconstruction", {"strength": 2}, 1, 2)],
+)
+def test_the_rules_for_transfer_follow_their_formulas(tmp_path, rule, options, sign, strength):
+    """One client and one batch, so a round is a step of gradient descent."""
+    data = problems.classes((2, 16, 16), sizes=(6,))
+    algorithm = {"name": part(f"transfer_rules.py:{rule}"), **options}
+    client = {"lr": 0.1, "batch_size": 6, "epochs": 1}
+    run = product(tmp_path, flat_images, data, algorithm=algorithm, client=client, rounds=3)
+
+    x, y = sign * torch.tensor(data["x_train"]), torch.tensor(data["y_train"])
+    model, decoder = flat_images(None, 4), torch.nn.Linear(5, 64).double().requires_grad_()
+    for parameter in decoder.parameters():
+        torch.nn.init.zeros_(parameter)
+    optimizer = torch.optim.SGD([*model.parameters(), *decoder.parameters()], 0.1)
+    small = x.reshape(6, 2, 8, 2, 8, 2).mean((1, 3, 5)).flatten(1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        penalty = F.mse_loss(decoder(model[:3](x)), small)
+        (F.cross_entropy(model(x), y) + strength * penalty).backward()
+        optimizer.step()
+    assert distance(run.weights(), model.state_dict()) < TOLERANCE
+
+
+def test_dropping_all_features_trains_only_the_heads_bias(tmp_path):
+    run = product(
+        tmp_path, algorithm={"name": part("transfer_rules.py:FeatureDropout"), "share": 1}
+    )
+    start = problems.dense((5,), 4).state_dict()
+    moved = [name for name, w in run.weights().items() if (w - start[name]).abs().max() > TOLERANCE]
+    assert moved == list(start)[-1:]
