@@ -80,6 +80,22 @@ def mnist() -> str:
     return table(["Head on MNIST-M", *header], *rows)
 
 
+READINGS = {"fedavg": "FedAvg", "fedgtst": "FedGTST", "global": "FedGTST, `norms=global`"}
+
+
+def cifar() -> str:
+    runs, rows = Runs("fedgtst-cifar", "target_accuracy"), []
+    cases = {name: ("target_accuracy", head) for head, name in HEADS.items()}
+    for name, (score, head) in (cases | {"Source accuracy": ("source_accuracy", "lbfgs")}).items():
+        plain, *readings = (runs(score, arm=arm, optimizer=head) for arm in READINGS)
+        floor = runs("untrained_accuracy", arm="fedavg", optimizer=head)
+        cells = [text for ours in readings for text in (mean(ours), interval(ours - plain))]
+        rows.append([name, mean(floor) if name in cases else "", mean(plain), *cells])
+    plain, local, at_start = READINGS.values()
+    header = ["Untrained", plain, local, "Difference", at_start, "Difference"]
+    return table(["Head on SVHN", *header], *rows)
+
+
 def criteria(runs: Runs, **options: object) -> tuple[pandas.Series, pandas.Series]:
     return runs(adjustment="none", **options), runs(
         adjustment="logit", share_prior=False, **options
@@ -158,7 +174,7 @@ def logit_limit() -> str:
     return table(["Problem", *header], *rows)
 
 
-TABLES = (choice_of_xi, mnist, logit_steps, logit_claims, logit_limit)
+TABLES = (choice_of_xi, mnist, cifar, logit_steps, logit_claims, logit_limit)
 
 if __name__ == "__main__":
     print(*(make() for make in TABLES), sep="\n\n")

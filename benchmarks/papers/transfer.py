@@ -11,6 +11,7 @@ each method's best setting at each depth to fresh seeds on all four pairs.
 
 import sys
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas
@@ -24,7 +25,7 @@ RULES = {
     "reconstruction": ("Reconstruction", "algorithm.strength", "0.3,1,3"),
     "negatives": ("Negatives", "algorithm.share", "0.03,0.1,0.5"),
 }
-SEEDS, FURTHER_SEEDS = "0..2", "3..7"
+SEEDS, FURTHER_SEEDS = range(3), range(3, 8)
 
 
 def tuned_options() -> dict[str, str]:
@@ -48,24 +49,24 @@ def candidates(layer: str) -> list[str]:
     return list(dict.fromkeys([arms.iloc[0], next(arm for arm in arms if arm not in RULES)]))
 
 
-def sweep(out: str, *overrides: str, only: list[str] | tuple[()] = ()) -> None:
+def sweep(out: str, *overrides: str, seeds: Sequence[int], only: Sequence[str] = ()) -> None:
     file = HERE.parents[1] / "examples" / "transfer_rules.py"
     rules = [f"{arm}:algorithm={file}:{name}" for arm, (name, *_) in RULES.items()]
-    hpcfl.sweep(RECIPE, *rules, *overrides, only=only, out=out)
+    hpcfl.sweep(RECIPE, *rules, *overrides, seeds=list(seeds), only=only, out=out)
 
 
 def choose(out: str, *overrides: str) -> None:
     grids = [f"{arm}:{option}={values}" for arm, (_, option, values) in RULES.items()]
     pair = "source=mnist", "target=mnist-m"
-    sweep(out, *grids, *pair, "seed=100", "finetune.floor=false", *overrides)
+    sweep(out, *grids, *pair, "finetune.floor=false", *overrides, seeds=[100])
 
 
 def confirm(out: str, *overrides: str) -> None:
     for layer, runs in chosen().groupby("finetune.layer"):
         settings = [f"finetune.layer={layer}", *(runs.arm + ":" + runs.setting)]
-        sweep(out, *settings, f"seed={SEEDS}", *overrides)
+        sweep(out, *settings, *overrides, seeds=SEEDS)
         further = ["fedavg", *candidates(layer)]
-        sweep(out, *settings, f"seed={FURTHER_SEEDS}", *overrides, only=further)
+        sweep(out, *settings, *overrides, seeds=FURTHER_SEEDS, only=further)
 
 
 if __name__ == "__main__":
