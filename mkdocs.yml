@@ -44,6 +44,7 @@ nav:
       - extending.md
   - Measurements:
       - results.md
+      - transfer-results.md
       - outside.md
       - comparison.md
       - performance.md

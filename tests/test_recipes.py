@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -203,10 +205,16 @@ def test_flamby_heart_has_flambys_patients_in_each_hospital(real_data):
     assert len(splits["test"]) == round(0.34 * 740)
 
 
-def test_the_results_page_has_the_tables_of_the_runs_that_are_kept():
-    page = (ROOT / "docs/results.md").read_text()
-    for make in runpy.run_path(str(ROOT / "benchmarks/papers/tables.py"))["TABLES"]:
-        assert make() in page
+@pytest.mark.parametrize(
+    ("name", "script"), [("results.md", "tables.py"), ("transfer-results.md", "transfer_tables.py")]
+)
+def test_the_results_pages_have_the_tables_of_the_runs_that_are_kept(name, script):
+    page = (ROOT / "docs" / name).read_text()
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks/papers" / script], text=True
+    )
+    for table in printed.split("\n\n"):
+        assert table.startswith("| ") and table in page
 
 
 def test_the_results_page_has_the_gaussians_two_classifiers():
