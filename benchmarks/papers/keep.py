@@ -42,17 +42,21 @@ def keep(name: str, folders: list[Path]) -> None:
             option = tuned[row["arm"]]
             config["setting"] = f"{option}={config[option]:g}"
         which = {"arm": row["arm"] or "all", "seed": row["seed"]}
+        which |= {k: config[k] for k in options if k in config}
         outcome = {"state": row["state"], "last_round": row["round"]}
         scores = {k: row.get(k) for k in SCORES}
-        lines.append(which | {k: config[k] for k in options if k in config} | outcome | scores)
+        lines.append(which | outcome | scores)
         measured = (metrics for metrics in run.metrics if "gradient_norm" in metrics)
+        which.pop("finetune.optimizer", None)  # The heads share a pretraining.
         rounds += [which | {k: metrics.get(k) for k in ("round", *CURVES)} for metrics in measured]
-    add(RESULTS / f"{name}.csv", lines, ["arm", *options, "seed"])
-    if rounds:
-        add(RESULTS / f"{name}-rounds.csv", rounds, ["arm", "seed", "round"])
+    found = {RESULTS / f"{name}.csv": lines, RESULTS / f"{name}-rounds.csv": rounds}
+    keys = ["arm", *options, "seed", "round"]
+    tables = {file: with_lines(file, new, keys) for file, new in found.items() if new}
+    for file, table in tables.items():
+        table.to_csv(file, index=False, float_format="%.6g")
 
 
-def add(file: Path, lines: list[dict], keys: list[str]) -> None:
+def with_lines(file: Path, lines: list[dict], keys: list[str]) -> pandas.DataFrame:
     table = pandas.DataFrame(lines)
     if file.exists():
         table = pandas.concat([pandas.read_csv(file), table.dropna(axis=1, how="all")])
@@ -63,7 +67,7 @@ def add(file: Path, lines: list[dict], keys: list[str]) -> None:
     table = pandas.read_csv(io.StringIO(text)).drop_duplicates()  # As rounded in the file.
     if table.duplicated(keys).any():
         sys.exit(f"two runs have the same {', '.join(keys)}, and differ; keep them under two names")
-    table.to_csv(file, index=False, float_format="%.6g")
+    return table
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def ranking(layer: str) -> str:
     rows = [row("Untrained", "", first_seeds("fedavg", "untrained_accuracy"))]
     for arm in pandas.read_csv(RESULTS / "transfer.csv").arm.unique():
         (setting,) = set(runs_at("transfer", layer, arm).setting)
-        option, value = setting.partition(".")[2].split("=")
+        option, value = setting.removeprefix("algorithm.").split("=")
         name = f"`{arm}`" + " (ours)" * (arm in RULES)
         rows.append(row(name, f"`{option}` {value}", first_seeds(arm)))
     header = ["Arm", "Setting", *PAIRS.values(), "Against FedAvg"]
