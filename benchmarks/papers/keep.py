@@ -49,6 +49,8 @@ def keep(name: str, folders: list[Path]) -> None:
         measured = (metrics for metrics in run.metrics if "gradient_norm" in metrics)
         which.pop("finetune.optimizer", None)  # The heads share a pretraining.
         rounds += [which | {k: metrics.get(k) for k in ("round", *CURVES)} for metrics in measured]
+    if not lines:
+        sys.exit("no run of these sweeps has ended; wait for them, or name other folders")
     found = {RESULTS / f"{name}.csv": lines, RESULTS / f"{name}-rounds.csv": rounds}
     keys = ["arm", *options, "seed", "round"]
     tables = {file: with_lines(file, new, keys) for file, new in found.items() if new}
