@@ -93,7 +93,7 @@ def test_lists_tables_and_code_come_out_as_on_a_code_host(site):
 
 @pytest.mark.thorough
 def test_each_kind_of_broken_page_fails_the_build(tmp_path):
-    for name in ("docs", "examples", "hpcfl", "slurm", "benchmarks"):
+    for name in ("docs", "examples", "hpcfl", "slurm", "benchmarks", "data_prep"):
         shutil.copytree(ROOT / name, tmp_path / name)
     for file in filter(Path.is_file, ROOT.iterdir()):
         shutil.copy(file, tmp_path)
