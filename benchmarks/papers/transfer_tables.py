@@ -16,11 +16,11 @@ PAIRS = {
     ("cifar10", "svhn"): "CIFAR-10 to SVHN",
 }
 DEPTHS = {"features": "The head's input", "features.5": "The last convolution"}
+RUNS = pandas.read_csv(RESULTS / "transfer.csv")
 
 
-def runs_at(name: str, layer: str, arm: str) -> pandas.DataFrame:
-    runs = pandas.read_csv(RESULTS / f"{name}.csv")
-    return runs[(runs["finetune.layer"] == layer) & (runs.arm == arm)]
+def runs_at(layer: str, arm: str) -> pandas.DataFrame:
+    return RUNS[(RUNS["finetune.layer"] == layer) & (RUNS.arm == arm)]
 
 
 def scores(runs: pandas.DataFrame, score: str = "target_accuracy") -> pandas.DataFrame:
@@ -36,7 +36,7 @@ def cell(values: pandas.Series) -> str:
 
 def ranking(layer: str) -> str:
     def first_seeds(arm: str, score: str = "target_accuracy") -> pandas.DataFrame:
-        return scores(runs_at("transfer", layer, arm), score).loc[list(SEEDS)]
+        return scores(runs_at(layer, arm), score).loc[list(SEEDS)]
 
     def row(arm: str, setting: str, found: pandas.DataFrame) -> tuple[float, list[str]]:
         lead = (found - first_seeds("fedavg")).mean(axis=1, skipna=False)
@@ -46,8 +46,8 @@ def ranking(layer: str) -> str:
         return -lead.mean() if complete else float("inf"), [arm, setting, *cells, shown]
 
     rows = [row("Untrained", "", first_seeds("fedavg", "untrained_accuracy"))]
-    for arm in pandas.read_csv(RESULTS / "transfer.csv").arm.unique():
-        (setting,) = set(runs_at("transfer", layer, arm).setting)
+    for arm in RUNS.arm.unique():
+        (setting,) = set(runs_at(layer, arm).setting)
         option, value = setting.removeprefix("algorithm.").split("=")
         name = f"`{arm}`" + " (ours)" * (arm in RULES)
         rows.append(row(name, f"`{option}` {value}", first_seeds(arm)))
@@ -55,14 +55,14 @@ def ranking(layer: str) -> str:
     return table(header, *(cells for _, cells in sorted(rows)))
 
 
-def leads(name: str, layer: str, arm: str) -> list[str]:
-    found = scores(runs_at(name, layer, arm)) - scores(runs_at(name, layer, "fedavg"))
+def leads(layer: str, arm: str) -> list[str]:
+    found = scores(runs_at(layer, arm)) - scores(runs_at(layer, "fedavg"))
     return [str(len(found)), *(interval(found[pair]) for pair in PAIRS)]
 
 
 def search() -> str:
     rows = [
-        [f"`{arm}`", depth, *leads("transfer", layer, arm)]
+        [f"`{arm}`", depth, *leads(layer, arm)]
         for layer, depth in DEPTHS.items()
         for arm in candidates(layer)
     ]
