@@ -96,6 +96,16 @@ def cifar() -> str:
     return table(["Head on SVHN", *header], *rows)
 
 
+def resnet() -> str:
+    runs, rows = Runs("fedgtst-resnet", "target_accuracy"), []
+    floors = {"target_accuracy": mean(runs("untrained_accuracy", arm="fedavg"))}
+    cases = {"Linear probe on MNIST-M": "target_accuracy", "Source accuracy": "source_accuracy"}
+    for name, score in cases.items():
+        plain, ours = runs(score, arm="fedavg"), runs(score, arm="fedgtst")
+        rows.append([name, floors.get(score, ""), mean(plain), mean(ours), interval(ours - plain)])
+    return table(["ResNet-18", "Untrained", "FedAvg", "FedGTST", "Difference"], *rows)
+
+
 def criteria(runs: Runs, **options: object) -> tuple[pandas.Series, pandas.Series]:
     return runs(adjustment="none", **options), runs(
         adjustment="logit", share_prior=False, **options
@@ -174,7 +184,7 @@ def logit_limit() -> str:
     return table(["Problem", *header], *rows)
 
 
-TABLES = (choice_of_xi, mnist, cifar, logit_steps, logit_claims, logit_limit)
+TABLES = (choice_of_xi, mnist, cifar, resnet, logit_steps, logit_claims, logit_limit)
 
 if __name__ == "__main__":
     print(*(make() for make in TABLES), sep="\n\n")
