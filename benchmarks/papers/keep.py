@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pandas
+from tables import RESULTS
 from transfer import tuned_options
 
 import hpcfl
 
-RESULTS = Path(__file__).parent / "results"
 OPTIONS = """rounds model.name client.steps client.lr loss.adjustment loss.share_prior algorithm.xi
 algorithm.norms finetune.optimizer""".split()  # noqa: SIM905
 TRANSFER_OPTIONS = ["source.dataset", "target.dataset", "finetune.layer", "setting"]

@@ -16,11 +16,12 @@ PAIRS = {
     ("cifar10", "svhn"): "CIFAR-10 to SVHN",
 }
 DEPTHS = {"features": "The head's input", "features.5": "The last convolution"}
+BASELINES = {"fedavg": "FedAvg", "control": "The control"}
 RUNS = pandas.read_csv(RESULTS / "transfer.csv")
 
 
-def runs_at(layer: str, arm: str) -> pandas.DataFrame:
-    return RUNS[(RUNS["finetune.layer"] == layer) & (RUNS.arm == arm)]
+def runs_at(layer: str, arm: str, runs: pandas.DataFrame = RUNS) -> pandas.DataFrame:
+    return runs[(runs["finetune.layer"] == layer) & (runs.arm == arm)]
 
 
 def scores(runs: pandas.DataFrame, score: str = "target_accuracy") -> pandas.DataFrame:
@@ -39,11 +40,11 @@ def ranking(layer: str) -> str:
         return scores(runs_at(layer, arm), score).loc[list(SEEDS)]
 
     def row(arm: str, setting: str, found: pandas.DataFrame) -> tuple[float, list[str]]:
-        lead = (found - first_seeds("fedavg")).mean(axis=1, skipna=False)
-        complete = lead.notna().all()
-        shown = interval(lead) if complete and arm != "`fedavg`" else ""
+        leads = {b: (found - first_seeds(b)).mean(axis=1, skipna=False) for b in BASELINES}
+        complete = found.notna().all(axis=None)
+        shown = [interval(leads[b]) if complete and arm != f"`{b}`" else "" for b in BASELINES]
         cells = [cell(found[pair]) for pair in PAIRS]
-        return -lead.mean() if complete else float("inf"), [arm, setting, *cells, shown]
+        return -leads["fedavg"].mean() if complete else float("inf"), [arm, setting, *cells, *shown]
 
     rows = [row("Untrained", "", first_seeds("fedavg", "untrained_accuracy"))]
     for arm in RUNS.arm.unique():
@@ -51,25 +52,35 @@ def ranking(layer: str) -> str:
         option, value = setting.removeprefix("algorithm.").split("=")
         name = f"`{arm}`" + " (ours)" * (arm in RULES)
         rows.append(row(name, f"`{option}` {value}", first_seeds(arm)))
-    header = ["Arm", "Setting", *PAIRS.values(), "Against FedAvg"]
+    header = ["Arm", "Setting", *PAIRS.values(), "Against FedAvg", "Against the control"]
     return table(header, *(cells for _, cells in sorted(rows)))
 
 
-def leads(layer: str, arm: str) -> list[str]:
-    found = scores(runs_at(layer, arm)) - scores(runs_at(layer, "fedavg"))
+def gains(layer: str, arm: str, baseline: str, runs: pandas.DataFrame = RUNS) -> list[str]:
+    found = scores(runs_at(layer, arm, runs)) - scores(runs_at(layer, baseline, runs))
     return [str(len(found)), *(interval(found[pair]) for pair in PAIRS)]
 
 
 def search() -> str:
     rows = [
-        [f"`{arm}`", depth, *leads(layer, arm)]
+        [f"`{arm}`", depth, name, *gains(layer, arm, baseline)]
         for layer, depth in DEPTHS.items()
         for arm in candidates(layer)
+        for baseline, name in BASELINES.items()
     ]
-    return table(["Arm", "Features", "Seeds", *PAIRS.values()], *rows)
+    return table(["Arm", "Features", "Against", "Seeds", *PAIRS.values()], *rows)
 
 
-TABLES = (*(functools.partial(ranking, layer) for layer in DEPTHS), search)
+def decorrelation() -> str:
+    runs, layer = pandas.read_csv(RESULTS / "transfer-feddecorr.csv"), "features.5"
+    arms = {"FedAvg": "fedavg", "FedDecorr": "feddecorr"}
+    found = {name: scores(runs_at(layer, arm, runs)) for name, arm in arms.items()}
+    rows = [[name, len(own), *(cell(own[pair]) for pair in PAIRS)] for name, own in found.items()]
+    difference = ["Difference", *gains(layer, "feddecorr", "fedavg", runs)]
+    return table([DEPTHS[layer], "Seeds", *PAIRS.values()], *rows, difference)
+
+
+TABLES = (*(functools.partial(ranking, layer) for layer in DEPTHS), search, decorrelation)
 
 if __name__ == "__main__":
     print(*(make() for make in TABLES), sep="\n\n")
