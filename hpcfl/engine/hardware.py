@@ -15,7 +15,7 @@ from hpcfl.engine.gpu_support import gpu_obstacle, was_given_a_gpu, why_no_gpu
 from hpcfl.engine.options import EngineOptions
 from hpcfl.engine.threads import choose_threads, runs_at_once
 from hpcfl.errors import InputError, attempt
-from hpcfl.memory import keep_freed_blocks
+from hpcfl.memory import give_back, keep_freed_blocks
 from hpcfl.mpi.world import World
 
 _OR_THE_CPU = 'Or set engine.device = "cpu"'
@@ -88,6 +88,7 @@ def occupy(options: EngineOptions, world: World) -> Iterator[Hardware]:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         undo.enter_context(torch.enable_grad())
+        give_back()  # What an earlier run in this process kept would count against a limit.
         keep_freed_blocks()
         if device.type == "cuda":
             _occupy_gpu(device, options, world, undo)
