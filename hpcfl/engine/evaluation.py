@@ -36,7 +36,7 @@ _OUTPUTS = 1 << 22
 _CHUNKS_A_TURN = 64
 """For each rank, between two gatherings of their sums."""
 _SLACK = 1 << 27
-"""Bytes. What is kept of a chunk lies among its freed outputs, and keeps them from further use."""
+"""Bytes of growth after which freed memory is given back. Small kept arrays stop its reuse."""
 PREDICTIONS = "number of predictions"
 """Among the sums, if the task counts them."""
 
