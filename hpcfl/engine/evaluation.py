@@ -16,7 +16,6 @@ from hpcfl.engine.feed import Feed
 from hpcfl.engine.tally import Tally
 from hpcfl.errors import HpcflError, InputError
 from hpcfl.heartbeat import beat
-from hpcfl.memory import Trimmer
 from hpcfl.models.network import Network, row_major
 from hpcfl.models.seeding import seeded
 from hpcfl.mpi.world import World
@@ -35,8 +34,6 @@ _OUTPUTS = 1 << 22
 """The most output values that are scored at once. Metrics take several times as much again."""
 _CHUNKS_A_TURN = 64
 """For each rank, between two gatherings of their sums."""
-_SLACK = 1 << 27
-"""Bytes of growth after which freed memory is given back. Small kept arrays stop its reuse."""
 PREDICTIONS = "number of predictions"
 """Among the sums, if the task counts them."""
 
@@ -165,9 +162,7 @@ def summarise(
 ) -> dict[str, float]:
     """The parts are added as they come."""
     totals, pieces = dict[str, np.ndarray](), dict[pooled.Key, list[np.ndarray]]()
-    trim = Trimmer(_SLACK)
     for part, kept, outcomes in parts:
-        trim()
         if tally and outcomes is not None:
             tally.add(outcomes)
         totals = {name: totals.get(name, 0) + part[name] for name in totals or part}

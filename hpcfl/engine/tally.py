@@ -20,9 +20,15 @@ class Tally:
         self.classes = list(classes or ())
         self.pairs = Counter[tuple[int, int]]()
         """How many of all the samples have each label and prediction."""
-        self.first: list[np.ndarray] = []
-        """The outcomes of the first `MOST_SAMPLES`."""
-        self._room = MOST_SAMPLES
+        # One buffer. An array for each chunk would lie among that chunk's large temporaries, and
+        # keep the allocator from using their memory again.
+        self._outcomes = np.empty((MOST_SAMPLES, 3))
+        self._count = 0
+
+    @property
+    def first(self) -> list[np.ndarray]:
+        """The outcomes of the first `MOST_SAMPLES`, in pieces."""
+        return [self._outcomes[: self._count]] if self._count else []
 
     def outcomes(self, task: Task, output: Tensor, samples: Samples) -> np.ndarray | None:
         """[samples, 3]: the label, the prediction, and its probability if the task has such."""
@@ -38,6 +44,6 @@ class Tally:
     def add(self, outcomes: np.ndarray) -> None:
         """In the order of the samples."""
         self.pairs.update(zip(*outcomes[:, :2].T.astype(int).tolist(), strict=True))
-        if self._room > 0:
-            self.first.append(outcomes[: self._room])
-            self._room -= len(outcomes)
+        room = self._outcomes[self._count :][: len(outcomes)]
+        room[:] = outcomes[: len(room)]
+        self._count += len(room)
