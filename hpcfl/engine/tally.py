@@ -26,9 +26,9 @@ class Tally:
         self._count = 0
 
     @property
-    def first(self) -> list[np.ndarray]:
-        """The outcomes of the first `MOST_SAMPLES`, in pieces."""
-        return [self._outcomes[: self._count]] if self._count else []
+    def first(self) -> np.ndarray:
+        """The outcomes of the first `MOST_SAMPLES`."""
+        return self._outcomes[: self._count]
 
     def outcomes(self, task: Task, output: Tensor, samples: Samples) -> np.ndarray | None:
         """[samples, 3]: the label, the prediction, and its probability if the task has such."""

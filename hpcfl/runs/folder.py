@@ -285,7 +285,7 @@ class RunFolder:
     ) -> None:
         """The test predictions of the source, or of a target. `each`: also sample by sample."""
         self._claim.check()
-        outcomes = tally.first if each else []
+        outcomes = tally.first.tolist() if each else []
         predictions.write_tested(self.path, target, tally.classes, tally.pairs, outcomes, name)
 
     def write_clients(self, table: Mapping[str, Any]) -> None:

@@ -61,13 +61,13 @@ def write_tested(
     target: int | None,
     classes: list[Any],
     pairs: Mapping[tuple[int, int], int],
-    outcomes: Sequence[np.ndarray],
+    outcomes: Sequence[Sequence[float]],
     name: str | None = None,
 ) -> None:
     """From a `Tally`. `name` is that of a further target."""
     samples_file, confusion_file = files_of(folder, target)
     if outcomes:
-        cells, found = list(map(cell, classes)), enumerate(np.concatenate(outcomes).tolist())
+        cells, found = list(map(cell, classes)), enumerate(outcomes)
         rows = ((k, cells[int(y)], cells[int(guess)], share(p)) for k, (y, guess, p) in found)
         write_whole(samples_file, as_csv([_COLUMNS, *rows]))
     if pairs:
