@@ -1,6 +1,6 @@
 """Peak memory and time of runs that are large in one direction: `python benchmarks/memory.py`.
 
-Each case is a run on one rank and one thread, in a process of its own. It needs Linux, 4 GB of
+Each case is a run on one rank and one thread, in a process of its own. It needs Linux, 5 GB of
 memory and 12 GB in the temporary folder. Name some cases to run only those.
 """
 
@@ -23,6 +23,7 @@ from workloads import peak_megabytes
 
 WIDE = 10_000
 """A square Linear layer of this width has 100 million weights."""
+PROBED_ROWS, PROBED_TESTS, PROBED_WIDTH = 250_000, 10_000, 512
 ADDRESS_SPACE = 10 << 30
 
 
@@ -63,6 +64,11 @@ def normalised(shape, classes):
 def times_the_model(run, bare: float, peak: float) -> str:
     model = (run.path / "model.safetensors").stat().st_size / 2**20
     return f"{(peak - bare) / model:.1f} times the model"
+
+
+def times_the_features(run, bare: float, peak: float) -> str:
+    features = (PROBED_ROWS + PROBED_TESTS) * PROBED_WIDTH * 4 / 2**20
+    return f"{(peak - bare) / features:.1f} times the features"
 
 
 def one_evaluation(run, *_) -> str:
@@ -142,6 +148,13 @@ CASES = {
         many_classes,
         "model=linear target.dataset=data.npz finetune.epochs=1",
     ),
+    "probe": Case(
+        "The linear probe on 260,000 rows of 512 features",
+        lambda: rows([PROBED_ROWS], test=PROBED_TESTS),
+        f"model.name=mlp model.hidden=[{PROBED_WIDTH}] client.steps=1 target.dataset=data.npz "
+        "finetune.optimizer=lbfgs finetune.l2=[10,1]",
+        note=times_the_features,
+    ),
     "skewed-alone": Case(
         "One client of 2 million rows and 255 of 2, in stacks of one",
         skewed(),
@@ -218,7 +231,7 @@ def main() -> None:
         return
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"there is no case {min(unknown)}; choose from {', '.join(CASES)}")
-    print("Multiples of the model count what is above Python with torch imported.\n")
+    print("Multiples count what is above Python with torch imported.\n")
     print("| Case | Peak MB | Seconds | Note |\n|---|---|---|---|")
     for name in options.cases or CASES:
         print(f"| {' | '.join([CASES[name].title, *apart(name)])} |", flush=True)
