@@ -17,7 +17,7 @@ from transfer import tuned_options
 import hpcfl
 
 OPTIONS = """rounds model.name client.steps client.lr loss.adjustment loss.share_prior algorithm.xi
-algorithm.norms finetune.optimizer""".split()  # noqa: SIM905
+algorithm.norms algorithm.l2r algorithm.gamma algorithm.reading finetune.optimizer""".split()  # noqa: SIM905
 TRANSFER_OPTIONS = ["source.dataset", "target.dataset", "finetune.layer", "setting"]
 SCORES = """source_accuracy client_accuracy_mean target_validation_accuracy target_accuracy
 untrained_accuracy target_head_l2 best_round""".split()  # noqa: SIM905

@@ -106,6 +106,52 @@ def resnet() -> str:
     return table(["ResNet-18", "Untrained", "FedAvg", "FedGTST", "Difference"], *rows)
 
 
+TUNED = {
+    "fedavg": ("FedAvg", "lr"),
+    "fedsr": ("FedSR", "l2r"),
+    "fediir": ("FedIIR", "gamma"),
+    "fedgtst": ("FedGTST", "xi"),
+    "fedgtst-standard": ("FedGTST, standard guide (our variant)", "xi"),
+}
+"""The name of each arm of the reduced set-up, and the option that it tunes."""
+
+
+def chosen(runs: Runs, arm: str) -> dict[str, object]:
+    """The setting that is best on seed 0's validation data."""
+    tried, option = runs.table.query("arm == @arm and seed == 0"), TUNED[arm][1]
+    return {"arm": arm, option: tried[option][tried["target_validation_accuracy"].idxmax()]}
+
+
+def five_methods() -> str:
+    runs = Runs("fedgtst-reduced", "target_accuracy")
+    rounds, fedavg = Runs("fedgtst-reduced-rounds", "gradient_norm"), chosen(runs, "fedavg")
+    rows = [["Untrained features", "", mean(runs("untrained_accuracy", **fedavg)), "", "", ""]]
+    for arm, (name, option) in TUNED.items():
+        setting = chosen(runs, arm)
+        ours = runs(**setting)
+        gain = interval(ours - runs(**fedavg)) if setting != fedavg else ""
+        last = (mean(rounds(f"gradient_{k}", round=50, **setting)) for k in ("norm", "variance"))
+        rows.append([name, f"`{option}` {setting[option]:g}", mean(ours), gain, *last])
+    header = ["Chosen", "MNIST-M", "Against FedAvg", "Gradient norm", "Gradient variance"]
+    return table(["Method", *header], *rows)
+
+
+def other_readings() -> str:
+    runs = Runs("fedgtst-reduced", "target_accuracy")
+    rounds, plain = Runs("fedgtst-reduced-rounds", "guide_norm"), runs(**chosen(runs, "fedavg"))
+    readings = {
+        "norms-at-start": "Norms are measured at the global model (`algorithm.norms=global`)",
+        "first-guide-zero": "Round 1 has a penalty, with a guide of 0",
+        "penalty-in-norm": "The regularised norm includes the penalty, by a finite difference",
+    }
+    rows = []
+    for reading, name in readings.items():
+        ours, last = runs(reading=reading), runs("last_round", reading=reading).max()
+        guides = ", ".join(f"{guide:.3g}" for guide in rounds(reading=reading, round=last))
+        rows.append([name, last, mean(ours), interval(ours - plain), guides])
+    return table(["Reading", "Rounds", "MNIST-M", "Against FedAvg", "Last guide, by seed"], *rows)
+
+
 def criteria(runs: Runs, **options: object) -> tuple[pandas.Series, pandas.Series]:
     return runs(adjustment="none", **options), runs(
         adjustment="logit", share_prior=False, **options
@@ -184,7 +230,8 @@ def logit_limit() -> str:
     return table(["Problem", *header], *rows)
 
 
-TABLES = (choice_of_xi, mnist, cifar, resnet, logit_steps, logit_claims, logit_limit)
+FEDGTST_TABLES = choice_of_xi, mnist, cifar, resnet, five_methods, other_readings
+TABLES = *FEDGTST_TABLES, logit_steps, logit_claims, logit_limit
 
 if __name__ == "__main__":
     print(*(make() for make in TABLES), sep="\n\n")
