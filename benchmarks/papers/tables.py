@@ -106,6 +106,7 @@ def resnet() -> str:
     return table(["ResNet-18", "Untrained", "FedAvg", "FedGTST", "Difference"], *rows)
 
 
+REDUCED_ROUNDS = 50
 TUNED = {
     "fedavg": ("FedAvg", "lr"),
     "fedsr": ("FedSR", "l2r"),
@@ -126,19 +127,21 @@ def five_methods() -> str:
     runs = Runs("fedgtst-reduced", "target_accuracy")
     rounds, fedavg = Runs("fedgtst-reduced-rounds", "gradient_norm"), chosen(runs, "fedavg")
     rows = [["Untrained features", "", mean(runs("untrained_accuracy", **fedavg)), "", "", ""]]
+    statistics = "gradient_norm", "gradient_variance"
     for arm, (name, option) in TUNED.items():
         setting = chosen(runs, arm)
         ours = runs(**setting)
         gain = interval(ours - runs(**fedavg)) if setting != fedavg else ""
-        last = (mean(rounds(f"gradient_{k}", round=50, **setting)) for k in ("norm", "variance"))
-        rows.append([name, f"`{option}` {setting[option]:g}", mean(ours), gain, *last])
+        last = (mean(rounds(score, round=REDUCED_ROUNDS, **setting)) for score in statistics)
+        value = f"{setting[option]:g}".replace("e-0", "e-")
+        rows.append([name, f"`{option}` {value}", mean(ours), gain, *last])
     header = ["Chosen", "MNIST-M", "Against FedAvg", "Gradient norm", "Gradient variance"]
     return table(["Method", *header], *rows)
 
 
 def other_readings() -> str:
     runs = Runs("fedgtst-reduced", "target_accuracy")
-    rounds, plain = Runs("fedgtst-reduced-rounds", "guide_norm"), runs(**chosen(runs, "fedavg"))
+    plain = runs(**chosen(runs, "fedavg"))
     readings = {
         "norms-at-start": "Norms are measured at the global model (`algorithm.norms=global`)",
         "first-guide-zero": "Round 1 has a penalty, with a guide of 0",
@@ -147,9 +150,9 @@ def other_readings() -> str:
     rows = []
     for reading, name in readings.items():
         ours, last = runs(reading=reading), runs("last_round", reading=reading).max()
-        guides = ", ".join(f"{guide:.3g}" for guide in rounds(reading=reading, round=last))
-        rows.append([name, last, mean(ours), interval(ours - plain), guides])
-    return table(["Reading", "Rounds", "MNIST-M", "Against FedAvg", "Last guide, by seed"], *rows)
+        gain = interval(ours - plain) if last == REDUCED_ROUNDS else ""
+        rows.append([name, last, mean(ours), gain])
+    return table(["Reading", "Rounds", "MNIST-M", "Against FedAvg"], *rows)
 
 
 def criteria(runs: Runs, **options: object) -> tuple[pandas.Series, pandas.Series]:
@@ -230,8 +233,17 @@ def logit_limit() -> str:
     return table(["Problem", *header], *rows)
 
 
-FEDGTST_TABLES = choice_of_xi, mnist, cifar, resnet, five_methods, other_readings
-TABLES = *FEDGTST_TABLES, logit_steps, logit_claims, logit_limit
+TABLES = (
+    choice_of_xi,
+    mnist,
+    cifar,
+    resnet,
+    five_methods,
+    other_readings,
+    logit_steps,
+    logit_claims,
+    logit_limit,
+)
 
 if __name__ == "__main__":
     print(*(make() for make in TABLES), sep="\n\n")
