@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 CLIENTS, COHORT, BATCH, RATE = 100, 10, 10, 0.1
 TARGET, MOST_ROUNDS, SEEDS = 0.97, 500, range(3)
+Split = tuple[Tensor, Tensor]
 
 
-def split(root: Path, prefix: str) -> tuple[Tensor, Tensor]:
+def split(root: Path, prefix: str) -> Split:
     def read(name: str, header: int) -> Tensor:
         content = gzip.decompress((root / f"{prefix}-{name}-ubyte.gz").read_bytes())
         return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
@@ -35,8 +36,8 @@ def trained(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.utils.parameters_to_vector(own.parameters()).detach()
 
 
-def rounds_to_target(root: Path, seed: int) -> int | None:
-    (x, y), (x_test, y_test) = split(root, "train"), split(root, "t10k")
+def rounds_to_target(train: Split, test: Split, seed: int) -> int | None:
+    (x, y), (x_test, y_test) = train, test
     torch.manual_seed(seed)
     shards = y.argsort(stable=True).reshape(2 * CLIENTS, -1)
     clients = shards[torch.randperm(len(shards))].reshape(CLIENTS, -1)  # Two shards each.
@@ -54,6 +55,7 @@ def rounds_to_target(root: Path, seed: int) -> int | None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    train, test = (split(Path(sys.argv[1]), prefix) for prefix in ("train", "t10k"))
     for seed in SEEDS:
-        rounds = rounds_to_target(Path(sys.argv[1]), seed) or f"over {MOST_ROUNDS}"
+        rounds = rounds_to_target(train, test, seed) or f"over {MOST_ROUNDS}"
         print(f"seed {seed}: {rounds} rounds to reach {TARGET:.0%}", flush=True)
