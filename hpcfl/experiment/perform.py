@@ -1,9 +1,7 @@
 """One run, top to bottom: data, pretraining, fine-tuning, result."""
 
-import importlib.metadata
-import platform
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from hpcfl.config.assembly import Assembly, assemble
 from hpcfl.config.imports import importing_from
 from hpcfl.config.request import Request
 from hpcfl.engine.hardware import Hardware, device_warnings, occupy, pick_device, resolve
-from hpcfl.errors import STOPPED, HpcflError, StoppedError, explain, print_error
+from hpcfl.errors import STOPPED, HpcflError, StoppedError, print_error
 from hpcfl.experiment.admission import Admission, require_base
 from hpcfl.experiment.arrival import (
     FRESH_IN,
@@ -26,15 +24,13 @@ from hpcfl.experiment.arrival import (
     source_of_repair,
     take,
 )
-from hpcfl.experiment.attack import attack_units
 from hpcfl.experiment.compatibility import (
     changes,
     goes_back,
 )
 from hpcfl.experiment.finished import is_over, show_result
 from hpcfl.experiment.growth import Growth, Newcomer
-from hpcfl.experiment.kernels import refuse_conflict, settle_kernels, settled_by_parent
-from hpcfl.experiment.memory_advice import advising_on_memory
+from hpcfl.experiment.kernels import settle_kernels, settled_by_parent
 from hpcfl.experiment.overflow import naming_overflow
 from hpcfl.experiment.progress import Display
 from hpcfl.experiment.repeatability import (
@@ -46,23 +42,19 @@ from hpcfl.experiment.repeatability import (
     departures,
     first_conditions,
 )
-from hpcfl.experiment.revisions import commits_of, fetch_init, fetch_model, with_model
+from hpcfl.experiment.revisions import commits_of, fetch_model, with_model
 from hpcfl.experiment.setup import Prepared, set_up
 from hpcfl.experiment.target_score import target_score_of
-from hpcfl.heartbeat import Phase, phase
+from hpcfl.experiment.training import Training
 from hpcfl.mpi.faults import guard
 from hpcfl.mpi.startup import connect
 from hpcfl.mpi.world import World
-from hpcfl.newer import member
 from hpcfl.output import surviving_output
-from hpcfl.parts import Parts, ranking
 from hpcfl.runs import checksums, code
 from hpcfl.runs.extension import AsFinished, go_back
 from hpcfl.runs.folder import RunFolder
-from hpcfl.runs.handover import handover
 from hpcfl.runs.ledger import is_in_sweep
-from hpcfl.runs.metrics import unit_of
-from hpcfl.runs.result import Result, Score
+from hpcfl.runs.result import Result
 from hpcfl.runs.run import Run, is_run, open_run, result_of
 from hpcfl.runs.to_target import target_score_in
 from hpcfl.signals import StopSignals
@@ -98,21 +90,6 @@ def perform(
     return experiment.folder.run
 
 
-def rehearse(assembly: Assembly, stores: Mapping[str, Path], commits: Mapping[str, str]) -> None:
-    """Raise what a run would raise before its first round. This uses one core and no GPU."""
-    world, config = World(), assembly.config
-    refuse_conflict(config.engine)
-    # The nodes that do the run may have the native kernels although this one has not.
-    engine = config.engine.model_copy(update={"device": "cpu", "threads": 1, "kernels": "torch"})
-    init = fetch_init(assembly, commits)
-    assembly = with_model(assembly, fetch_model(assembly, commits))
-    with occupy(engine, world) as hardware, importing_from(assembly.scope):
-        try:
-            set_up(assembly, stores, init, None, hardware, world, Clock(), Display(False), "")
-        except Exception as cause:
-            raise explain(cause) from cause
-
-
 class Experiment:
     def __init__(
         self,
@@ -124,6 +101,7 @@ class Experiment:
         self._request, self._world, self._copies = request, world, copies
         self.folder, self._display = RunFolder(request.out, listener), Display(world.rank == 0)
         self._clock = Clock()
+        self._training = Training(world, self.folder, self._clock, self._display)
         self._earlier = self.folder.run
         """The run in the folder that this job has to agree with."""
         self._result: Result | None = None
@@ -263,11 +241,13 @@ class Experiment:
             with signals.deferred():
                 settings, record = prepared.config.settings(), {**facts, **record}
                 world.first(lambda: folder.begin(settings, record, self._copies, features))
-                result = self._result = self._blank_result(assembly.parts, prepared, hardware)
+                result = self._result = self._training.blank_result(
+                    assembly.parts, prepared, hardware
+                )
             growth = world.first(lambda: self._growth(prepared, record, now))
             world.first(lambda: folder.keep_damaged(found.damaged if repairs else ()))
             changed = [*departures(first, now), *code_departures(record)]
-            self._pretrain(prepared, parent, result, signals, changed, growth)
+            self._training.pretrain(prepared, parent, result, signals, changed, growth)
             result.warnings = [*result.warnings, *warnings]
             if target := target_score_of(assembly, assembly.config.evaluate.target_score):
                 timed = assembly.config.system is not None
@@ -275,7 +255,7 @@ class Experiment:
             if world.first(lambda: folder.is_restored(sums)):
                 result = found.result
             else:
-                self._finetune(prepared, result)
+                self._training.finetune(prepared, result)
         with signals.deferred():
             result.status = "finished"
             world.first(lambda: folder.write_result(result))
@@ -317,75 +297,6 @@ class Experiment:
         newcomer = Newcomer(prepared.config, record, now, self._copies)
         return newcomer.choose(shorter, pretraining.score_names())
 
-    def _pretrain(
-        self,
-        prepared: Prepared,
-        parent: Run | None,
-        result: Result,
-        signals: StopSignals,
-        changed: list[str],
-        growth: Growth | None,
-    ) -> None:
-        """Or take over the parent's pretraining. Its model ends up in the network, and saved."""
-        world, folder = self._world, self.folder
-        if pretraining := prepared.pretraining:
-            try:
-                with advising_on_memory(folder, prepared.config.engine):
-                    ending = pretraining.run(folder, signals, prepared.targets, changed, growth)
-            finally:
-                result.warnings = pretraining.warnings
-            result.scores, clients, result.rounds, result.best_round = ending
-            result.privacy = pretraining.guarantee()
-        elif parent and (pretrained := handover(parent)):
-            prepared.network.load(parent.weights())
-            result.inherit(pretrained.result, parent.path)
-            world.first(lambda: folder.copy_metrics(parent, result.rounds or 0))
-        world.first(lambda: self._write_model(prepared, parent))
-        world.first(
-            lambda: folder.copy_clients(parent) if parent else folder.write_clients(clients)
-        )
-
-    def _write_model(self, prepared: Prepared, parent: Run | None) -> None:
-        state = prepared.network.module.state_dict()
-        with self.folder.replacing_model(parent):
-            if prepared.pretraining and (tensors := prepared.pretraining.method_tensors):
-                self.folder.write_method(tensors)
-            if prepared.pretraining and (tally := prepared.pretraining.tally):
-                self.folder.write_tested(tally, each=not prepared.config.privacy)
-            if base := prepared.base:
-                trained = {name: tensor for name, tensor in state.items() if name not in base.names}
-                self.folder.write_trained(trained, base.adapter_config)
-            else:
-                self.folder.write_weights(state)
-
-    def _finetune(self, prepared: Prepared, result: Result) -> None:
-        """From the pretrained weights, and then for the floor from the initial ones."""
-        options = prepared.config.finetune
-
-        def warn(texts: Iterable[str]) -> None:
-            for text in dict.fromkeys(texts):
-                self._display.say(f"warning: {text}")
-                result.warnings = [*result.warnings, text]
-
-        warn(text for target in prepared.targets for text in target.warnings)
-        with self._clock.section("evaluation"):
-            for subject in ["target", "untrained"] if options.floor else ["target"]:
-                if subject == "untrained":
-                    prepared.network.load(prepared.initial_weights)
-                for number, target in enumerate(prepared.targets):
-                    with phase(Phase.STEPPING):
-                        finetuned = target.finetune(self._world, options.mode)
-                    floor = "without pretraining, " * (subject == "untrained")
-                    warn(floor + text for text in finetuned.warnings)
-                    for name, value in finetuned.scores.items():
-                        result.scores[Score(subject, name, target.name)] = value
-                    if subject == "target" and self._world.rank == 0:
-                        weights = finetuned.weights
-                        if prepared.base:
-                            weights = prepared.base.left_out_of(weights, prepared.network)
-                        self.folder.write_weights(weights, number)
-                        self.folder.write_tested(finetuned.tally, number, target.name)
-
     def _finetune_again(
         self, prepared: Prepared, assembly: Assembly, found: Found, sums: Mapping[str, int]
     ) -> None:
@@ -394,28 +305,8 @@ class Experiment:
         prepared.network.load(folder.run.weights())
         world.first(lambda: folder.keep_damaged(found.damaged))
         again = replace(result, scores=dict(result.scores))
-        self._finetune(prepared, again)
+        self._training.finetune(prepared, again)
         if not world.first(lambda: folder.is_restored(sums)):
             result = replace(result, scores=again.scores)
             world.first(lambda: folder.write_result(result))
         show_result(result, assembly, target_score_in(found.config), self._display)
-
-    def _blank_result(self, parts: Parts, prepared: Prepared, hardware: Hardware) -> Result:
-        task, packages = parts.task, ("hpcfl", "torch", "numpy", *parts.model.packages)
-        versions = {name: importlib.metadata.version(name) for name in packages}
-        versions |= {"python": platform.python_version(), "mpi": self._world.library}
-        units = {name: unit_of(name, member(task, "metric_units")) for name in task.better}
-        better = {**task.better, **{name: ranking.BETTER[name] for name in prepared.added}}
-        units |= {name: ranking.UNITS[name] for name in prepared.added}
-        return Result(
-            metric=next(iter(task.better)),
-            better=better | dict(parts.attack.better if parts.attack else {}),
-            units=units | attack_units(parts.attack),
-            attack_metrics=list(attack_units(parts.attack)),
-            time=self._clock.seconds,
-            machine={
-                "ranks": self._world.size,
-                "hardware": hardware.describe(),
-                "versions": versions,
-            },
-        )

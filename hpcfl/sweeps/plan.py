@@ -16,7 +16,7 @@ from hpcfl.config.schema import without
 from hpcfl.data.trace import trace_digest
 from hpcfl.errors import HpcflError
 from hpcfl.experiment.compatibility import require_one_name, require_same_data
-from hpcfl.experiment.perform import rehearse
+from hpcfl.experiment.rehearsal import rehearse
 from hpcfl.experiment.revisions import commits_of, fetch_model, with_model
 from hpcfl.models.hub_modules import HubModel
 from hpcfl.models.pretrained import commit_of, fetch
